@@ -1,0 +1,1 @@
+"""Run PyTorch and ExecuTorch models on any GPU, or on the CPU."""

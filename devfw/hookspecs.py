@@ -1,0 +1,68 @@
+"""What a backend is: a module of `@devfw.hookimpl` functions, named in the entry-point group `devfw`.
+
+The first four hooks are required. A hook declares only the arguments that it wants, by these names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from devfw.ir import Graph, Node
+    from devfw.ir.dtypes import Array
+    from devfw.store import DeviceTensor, Store
+    from devfw.target import Target
+
+# mypy: disable-error-code="empty-body"
+
+hookspec = pluggy.HookspecMarker("devfw")
+hookimpl = pluggy.HookimplMarker("devfw")
+
+
+@hookspec(firstresult=True)
+def is_available() -> bool:
+    """Say, cheaply, whether the backend can run here. To give the reason why not, raise `devfw.DeviceError`."""
+
+
+@hookspec(firstresult=True)
+def init(graph: Graph, target: Target, options: Any, store: Store) -> object:
+    """Do all the slow work for one static graph, and return a handle. Raise `devfw.Unsupported` to decline it.
+
+    `options` is an instance of the class from `options_model`, or None. `store` is shared by the handles of one model
+    on this device.
+    """
+
+
+@hookspec(firstresult=True)
+def execute(handle: Any, inputs: Sequence[Array | DeviceTensor], on_device: bool) -> Sequence[Array | DeviceTensor]:
+    """Run the graph. One handle is never executed twice at once.
+
+    Inputs have the graph's shapes and types, are C-contiguous, and are lent for the call. Outputs belong to the caller.
+    A backend only ever receives device tensors of its own device. It may return them for the graph's state, and for
+    the other outputs when `on_device` is true.
+    """
+
+
+@hookspec(firstresult=True)
+def destroy(handle: Any) -> None:
+    """Free the handle. Called exactly once."""
+
+
+@hookspec(firstresult=True)
+def targets() -> Sequence[Target]:
+    """The devices, best first and numbered from 0, with what each can do. Default: one, with no attributes."""
+
+
+@hookspec(firstresult=True)
+def supports(node: Node, target: Target, options: Any) -> bool | str:
+    """True, or the reason why `node` must run elsewhere. Never asked of inputs and constants. Default: True."""
+
+
+@hookspec(firstresult=True)
+def options_model() -> type[BaseModel]:
+    """The pydantic model of `[backends.NAME]` in the config, and of `options=`. Default: there are no options."""

@@ -1,0 +1,8 @@
+"""The static graphs that backends run, and their meaning in numpy."""
+
+from devfw.ir import dtypes, ops, opset
+from devfw.ir.graph import Graph
+from devfw.ir.interpreter import evaluate
+from devfw.ir.node import Constant, Node
+
+__all__ = ["Constant", "Graph", "Node", "dtypes", "evaluate", "ops", "opset"]
