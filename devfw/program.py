@@ -103,6 +103,7 @@ class Method:
     """`parameters` is a dict by parameter name, in the order in which positional arguments bind.
 
     `results` has one entry for each of `outputs`. `updates` gives the next value of each piece of state that changes.
+    `devices` holds the device annotations of tensors inside the method; a tensor without one is on "cpu:0".
     """
 
     name: str
@@ -113,6 +114,7 @@ class Method:
     calls: tuple[Call, ...] = field(repr=False)
     results: tuple[Argument, ...] = field(repr=False)
     updates: Mapping[str, Argument] = field(default_factory=dict, repr=False)
+    devices: Mapping[Ref | WeightRef | StateRef, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +124,15 @@ class Program:
     methods: Mapping[str, Method]
     weights: Mapping[str, Array] = field(default_factory=dict, repr=False)
     state: Mapping[str, Array] = field(default_factory=dict, repr=False)
+
+    @property
+    def accelerators(self) -> tuple[str, ...]:
+        """The devices other than the CPU that tensors are annotated with, such as "cuda:1"."""
+        named: list[str] = []
+        for method in self.methods.values():
+            named += [spec.device for spec in (*method.inputs, *method.outputs)]
+            named += method.devices.values()
+        return tuple(dict.fromkeys(name for name in named if name.partition(":")[0] != "cpu"))
 
     @staticmethod
     def read(path: Path, data: Path | Sequence[Path] | None = None) -> Program:
