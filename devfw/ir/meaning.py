@@ -161,6 +161,14 @@ def _attention(node: Node, q: Array, k: Array, v: Array, *rest: Array) -> Any:
     return weights @ v / np.where(total == 0, 1, total)
 
 
+def _dequantize(node: Node, codes: Array, scales: Array) -> Any:
+    bits = node.attrs["bits"]
+    if bits == 4:
+        codes = np.stack([codes & 15, codes >> 4], axis=-1)
+    groups = codes.reshape(*scales.shape, -1).astype(node.dtype) - 2 ** (bits - 1)
+    return (groups * _wide(scales)[..., None]).reshape(node.shape)
+
+
 _OTHERS: dict[str, Any] = {
     "cast": lambda node, x: dtypes.convert(x, node.dtype),
     "reshape": lambda node, x: x.reshape(node.shape),
@@ -181,6 +189,7 @@ _OTHERS: dict[str, Any] = {
     "conv": _conv,
     "pool": _pool,
     "attention": _attention,
+    "dequantize": _dequantize,
 }
 
 

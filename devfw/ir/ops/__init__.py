@@ -2,7 +2,7 @@
 
 from devfw.ir.ops.basic import constant, full, is_fixed, origin, placeholder, rebuild, scalar_value
 from devfw.ir.ops.elementwise import cast, maximum, minimum, pointwise, where, widen
-from devfw.ir.ops.heavy import attention, conv, matmul, pool
+from devfw.ir.ops.heavy import attention, conv, dequantize, matmul, pool
 from devfw.ir.ops.moves import concat, gather, gather_elements, pad, scatter
 from devfw.ir.ops.rows import argsort, norm, reduce, scan, softmax
 from devfw.ir.ops.views import broadcast_shapes, expand, flip, move_axis, narrow, permute, reshape, strided_slice
@@ -15,6 +15,7 @@ __all__ = [
     "concat",
     "constant",
     "conv",
+    "dequantize",
     "expand",
     "flip",
     "full",

@@ -7,9 +7,9 @@ before the one rounding. Images are channels-last.
 from collections.abc import Sequence
 
 from devfw.ir import dtypes
-from devfw.ir.dtypes import BOOL, FLOATS, INT32, INT64
+from devfw.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, UINT8
 from devfw.ir.node import Node, Shape
-from devfw.ir.ops.basic import full, integers, make, require
+from devfw.ir.ops.basic import full, integers, is_fixed, make, require
 from devfw.ir.ops.elementwise import cast, widen
 from devfw.ir.ops.views import broadcast_shapes, expand, reshape
 
@@ -95,3 +95,17 @@ def attention(q: Node, k: Node, v: Node, scale: float, *, mask: Node | None = No
         require(limit.dtype in dtypes.INTEGERS, "attention", "the limit must be an integer", limit)
         extras["limit"] = expand(cast(limit, INT32), (q.shape[0], q.shape[2]))
     return make("attention", (q, k, v, *extras.values()), shape, dtype, scale=float(scale), extras=tuple(extras))
+
+
+def dequantize(codes: Node, scales: Node, *, bits: int) -> Node:
+    """The float32 [N, K] weight that two constants hold packed. It is a constant, so no backend meets this op.
+
+    `codes` is uint8 [N, K * bits / 8] and holds each value plus 2 ** (bits - 1); with 4 bits the even k is in the low
+    half of a byte. `scales` is a float [N, K / group].
+    """
+    valid = bits in (4, 8) and codes.ndim == scales.ndim == 2 and codes.dtype == UINT8 and scales.dtype in FLOATS
+    require(valid and is_fixed(codes) and is_fixed(scales), "dequantize", "the operands do not fit", codes, scales)
+    shape = (codes.shape[0], codes.shape[1] * 8 // bits)
+    fits = scales.shape[0] == shape[0] and scales.shape[1] > 0 and shape[1] % scales.shape[1] == 0
+    require(fits, "dequantize", "the scales do not divide the weight into groups", codes, scales)
+    return make("dequantize", (codes, scales), shape, FLOAT32, bits=bits)

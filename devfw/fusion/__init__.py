@@ -1,0 +1,40 @@
+"""Fusion and memory planning, for backends that generate their own kernels."""
+
+from devfw.fusion.build import Builder
+from devfw.fusion.kernel import Buffer, Expr, Kernel, Place, Policy, Schedule, Write, load, places, reindex, walk
+from devfw.fusion.layout import Layout
+from devfw.fusion.memory import Arena, buffers_by_level, plan_memory
+from devfw.fusion.merge import Merger
+from devfw.fusion.weights import Quantized, quantized
+from devfw.ir import Graph
+
+__all__ = [
+    "Arena",
+    "Buffer",
+    "Expr",
+    "Kernel",
+    "Layout",
+    "Place",
+    "Policy",
+    "Quantized",
+    "Schedule",
+    "Write",
+    "buffers_by_level",
+    "load",
+    "places",
+    "plan_memory",
+    "quantized",
+    "reindex",
+    "schedule",
+    "walk",
+]
+
+
+def schedule(graph: Graph, policy: Policy) -> Schedule:
+    """The kernels that compute `graph`, as few as `policy` allows."""
+    built = Builder(graph, policy)
+    level_of = Merger(built.kernels, policy).level
+    levels: list[list[Kernel]] = [[] for _ in range(max(level_of.values(), default=-1) + 1)]
+    for kernel, level in level_of.items():
+        levels[level].append(kernel)
+    return Schedule([level for level in levels if level], built.inputs, built.outputs, built.state)

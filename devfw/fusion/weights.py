@@ -1,0 +1,35 @@
+"""Finding the packed form behind a quantized weight."""
+
+from typing import NamedTuple
+
+from devfw.ir import Node, dtypes, ops
+
+
+class Quantized(NamedTuple):
+    """The operands of `ops.dequantize`, which describes them. Both are constants."""
+
+    codes: Node
+    scales: Node
+    bits: int
+
+
+def quantized(weight: Node) -> Quantized | None:
+    """The packed [N, K] form of a matmul's [K, N] operand, if it has one. Casts to other floats are passed over."""
+    return _packed(weight, transposed=True) if weight.ndim == 2 else None
+
+
+def _packed(weight: Node, *, transposed: bool) -> Quantized | None:
+    node = ops.origin(weight)
+    if node is weight:
+        return None
+    if node.op == "dequantize":
+        return None if transposed else Quantized(node.inputs[0], node.inputs[1], node.attrs["bits"])
+    if node.op == "permute" or (node.op == "cast" and node.dtype in dtypes.FLOATS):
+        return _packed(node.inputs[0], transposed=transposed != (node.op == "permute"))
+    if node.op != "concat" or node.attrs["axis"] != int(transposed):
+        return None
+    parts = [part for x in node.inputs if (part := _packed(x, transposed=transposed))]
+    if len(parts) < len(node.inputs) or len({(p.bits, p.scales.shape[1], p.scales.dtype) for p in parts}) > 1:
+        return None
+    codes, scales = ops.concat([p.codes for p in parts], 0), ops.concat([p.scales for p in parts], 0)
+    return Quantized(codes, scales, parts[0].bits)

@@ -1,0 +1,73 @@
+"""The `precision` setting. Inputs and outputs keep their types."""
+
+from devfw.ir import Constant, Graph, Node, dtypes, ops, opset
+from devfw.ir.dtypes import FLOAT16, FLOAT32, DType
+from devfw.ir.ops.basic import make
+
+_HALF_OPERANDS = {"matmul": 2, "conv": 2, "attention": 3, "pool": 1}
+_LARGE_TABLE = 1 << 20  # A smaller table saves little, and is as likely a mask or a lookup as an embedding.
+
+
+def _retyped(node: Node, inputs: list[Node], dtype: DType) -> Node:
+    return make(node.op, inputs, node.shape, dtype, **node.attrs)
+
+
+def _cast_under_views(x: Node, dtype: DType) -> Node:
+    """Cast what lies under the views, so that all the views of one tensor share one cast of it."""
+    views = []
+    while (view := ops.origin(x)).op in opset.VIEWS and not (view.op == "slice" and isinstance(x, Constant)):
+        views.append(view)
+        x = view.inputs[0]
+    x = ops.cast(x, dtype)
+    for view in reversed(views):
+        x = _retyped(view, [x], dtype)
+    return x
+
+
+def _is_embedding(node: Node) -> bool:
+    if node.op != "gather" or node.dtype != FLOAT32:
+        return False
+    table = node.inputs[0]
+    return isinstance(table, Constant) and table.recipe is None and table.size >= _LARGE_TABLE
+
+
+def to_fp16(graph: Graph) -> Graph:
+    """Store as halves the weights, and the activations that the heavy ops read.
+
+    That is nearly all the memory traffic. What else reaches memory (masks, logits, a transformer's residual stream)
+    stays float32, because it is where halves overflow.
+    """
+    halved = set()
+    for node in graph.nodes:
+        for x in node.inputs[: _HALF_OPERANDS.get(node.op, 0)]:
+            while x.op in opset.VIEWS:
+                x = x.inputs[0]
+            if x.dtype == FLOAT32 and x.op not in ("scatter", "gather"):
+                halved.add(x)
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        operands = list(inputs)
+        if node.op in _HALF_OPERANDS and node.op != "pool" and operands[0].dtype == FLOAT32:
+            count = _HALF_OPERANDS[node.op]
+            operands[:count] = [_cast_under_views(x, FLOAT16) for x in operands[:count]]
+        if _is_embedding(node):
+            return ops.widen(_retyped(node, [ops.cast(operands[0], FLOAT16), operands[1]], FLOAT16))
+        new = ops.rebuild(node, operands)
+        return ops.widen(ops.cast(new, FLOAT16)) if node in halved else new
+
+    return graph.rewrite(rule)
+
+
+def to_fp32(graph: Graph) -> Graph:
+    """Compute and store in float32 what the model keeps in float16 or bfloat16."""
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        operands = [_cast_under_views(x, FLOAT32) if x.dtype in dtypes.HALVES else x for x in inputs]
+        dtype = FLOAT32 if node.dtype in dtypes.HALVES else node.dtype
+        if node.op == "cast":
+            return ops.cast(operands[0], dtype)
+        return ops.rebuild(node, operands) if dtype == node.dtype else _retyped(node, operands, dtype)
+
+    wide = graph.rewrite(rule)
+    outputs = [ops.cast(new, old.dtype) for new, old in zip(wide.outputs, graph.outputs, strict=True)]
+    return Graph(graph.inputs, outputs, graph.state)
