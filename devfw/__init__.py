@@ -1,1 +1,69 @@
 """Run PyTorch and ExecuTorch models on any GPU, or on the CPU."""
+
+from typing import TYPE_CHECKING, Any
+
+from devfw import cache, ir
+from devfw.device_names import Device, device
+from devfw.errors import (
+    BackendError,
+    ConfigError,
+    DeviceError,
+    Error,
+    FallbackWarning,
+    InputError,
+    OutOfMemory,
+    ProgramError,
+    Unsupported,
+)
+from devfw.hookspecs import INTERFACE_VERSION, hookimpl
+from devfw.program import Program
+from devfw.registry import register_backend
+from devfw.selection import devices
+from devfw.store import DeviceTensor, Store
+from devfw.target import Target
+
+if TYPE_CHECKING:
+    from devfw.runtime import Model, compile, export, load
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "INTERFACE_VERSION",
+    "BackendError",
+    "ConfigError",
+    "Device",
+    "DeviceError",
+    "DeviceTensor",
+    "Error",
+    "FallbackWarning",
+    "InputError",
+    "Model",
+    "OutOfMemory",
+    "Program",
+    "ProgramError",
+    "Store",
+    "Target",
+    "Unsupported",
+    "cache",
+    "compile",
+    "device",
+    "devices",
+    "export",
+    "hookimpl",
+    "ir",
+    "load",
+    "register_backend",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # The runtime brings in pydantic and every lowering, which a script that only lists devices need not wait for.
+        if name not in __all__:
+            raise AttributeError(f"module 'devfw' has no attribute {name!r}")
+        from devfw import runtime
+
+        return getattr(runtime, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

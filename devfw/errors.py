@@ -33,6 +33,10 @@ class BackendError(Error):
     """A backend failed in a way that it did not explain. The cause is chained."""
 
 
+class FallbackWarning(UserWarning):
+    """Some of a model, or all of it, runs elsewhere than it was meant to. The results are still right."""
+
+
 def index_out_of_range(source: str, size: int) -> InputError:
     """The error for a `gather` or `scatter` index outside its axis, worded alike on every backend."""
     return InputError(

@@ -1,6 +1,9 @@
 """What a backend is: a module of `@devfw.hookimpl` functions, named in the entry-point group `devfw`.
 
 The first four hooks are required. A hook declares only the arguments that it wants, by these names.
+
+A plugin may state what it was written for, in two attributes that both default to 1. One whose `INTERFACE_VERSION` is not
+devfw's is refused. One whose `OPSET_VERSION` is behind `devfw.ir.opset.VERSION` is never given the newer ops.
 """
 
 from __future__ import annotations
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
     from devfw.target import Target
 
 # mypy: disable-error-code="empty-body"
+
+INTERFACE_VERSION = 1  # Rises only with a change that breaks plugins. New hooks and arguments do not.
 
 hookspec = pluggy.HookspecMarker("devfw")
 hookimpl = pluggy.HookimplMarker("devfw")

@@ -1,0 +1,3 @@
+from devfw.cli import main
+
+main()

@@ -1,0 +1,69 @@
+"""The three ways in: `export`, `compile` and `load`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from devfw.errors import InputError, Unsupported
+from devfw.program import Path, Program
+from devfw.runtime.model import Model
+from devfw.runtime.placement import Request
+
+
+def export(
+    module: Any, args: Any, kwargs: Mapping[str, Any] | None = None, *, dynamic_shapes: Any = None, **settings: Any
+) -> Program:
+    """Trace a torch module on example inputs into a portable Program, with a snapshot of its weights."""
+    if "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
+        raise Unsupported("exporting a module needs PyTorch. Install devfw with its extra `torch`.")
+    from devfw.frontends import torch_export
+
+    return torch_export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **settings)
+
+
+def compile(
+    source: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    device: Any = None,
+    precision: str | None = None,
+    strict: bool | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Model:
+    """Make a Program ready on a device. A torch module is exported first, on the examples `args` and `kwargs`.
+
+    `device` is a name, a Device, a Target, "auto" or a list of them. `precision` is "native", "fp32" or "fp16".
+    With `strict`, whatever the device declines is an error rather than a fallback. `options` holds the chosen backend's
+    own options, or tables of them by backend name. The config file supplies what is left out.
+    """
+    request = Request(device, precision, strict, options)
+    has_examples = args is not None or kwargs is not None
+    if isinstance(source, Program):
+        if has_examples or dynamic_shapes is not None:
+            raise InputError("a Program has its shapes already: give args, kwargs and dynamic_shapes to devfw.export")
+        return Model(source, request.place(source))
+    if isinstance(source, str | os.PathLike):
+        raise InputError(f"devfw.compile takes a module or a Program. For a file, use devfw.load({str(source)!r}).")
+    if not has_examples and not hasattr(source, "graph_signature"):
+        raise InputError(f"devfw.compile needs example inputs for a {type(source).__name__}: compile(module, (x,))")
+    placement = request.place()  # Before the export, so that a wrong device is reported without the wait.
+    return Model(export(source, () if args is None else args, kwargs, dynamic_shapes=dynamic_shapes), placement, True)
+
+
+def load(
+    path: Path,
+    data: Path | Sequence[Path] | None = None,
+    *,
+    device: Any = None,
+    precision: str | None = None,
+    strict: bool | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Model:
+    """Read a `.pte`, `.pt2` or `.dfw` file and `compile` it. `data` names the `.ptd` files of a `.pte`."""
+    return compile(Program.read(path, data), device=device, precision=precision, strict=strict, options=options)

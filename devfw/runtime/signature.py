@@ -1,0 +1,159 @@
+"""Matching a call's arguments to a method's inputs, and giving its results their structure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from devfw.errors import InputError
+from devfw.ir import dtypes
+from devfw.program import Dim, Method, Spec, Tree
+from devfw.runtime import tensors
+from devfw.store import DeviceTensor
+from devfw.wording import counted, suggestion
+
+
+def example_shape(spec: Spec) -> tuple[int, ...]:
+    return tuple(size.example if isinstance(size, Dim) else size for size in spec.shape)
+
+
+class Signature:
+    def __init__(self, method: Method) -> None:
+        self._method = method
+        self._parameters = dict(zip(map(str, method.parameters.keys), method.parameters.children, strict=True))
+        is_flat = all(tree.kind == "leaf" for tree in self._parameters.values())
+        self._flat_count = len(self._parameters) if is_flat else None
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
+        """The flat inputs, and the first of the caller's torch tensors, if there is one."""
+        leaves = args if len(args) == self._flat_count and not kwargs else self._flatten(args, kwargs)
+        values: list[Any] = []
+        first_tensor = None
+        for spec, leaf in zip(self._method.inputs, leaves, strict=True):
+            if spec.scalar:
+                values.append(_number(spec, leaf))
+            elif isinstance(leaf, np.ndarray | np.generic):
+                values.append(tensors.plain(leaf))
+            elif tensors.is_torch_tensor(leaf):
+                values.append(_array_of_tensor(spec, leaf))
+                first_tensor = leaf if first_tensor is None else first_tensor
+            elif isinstance(leaf, DeviceTensor):
+                values.append(leaf.array if isinstance(leaf, tensors.HostTensor) else leaf)
+            else:
+                raise InputError(
+                    f"the input {spec.name!r} must be a numpy array or a torch tensor of {_expected(spec)}, "
+                    f"but it is of type {type(leaf).__name__}"
+                )
+        return values, first_tensor
+
+    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        name, parameters = self._method.name, self._parameters
+        takes = f"{name} takes {counted(len(parameters), 'input')} ({', '.join(parameters)})"
+        if len(args) > len(parameters):
+            raise InputError(f"{takes}, but got {len(args)}")
+        given = dict(zip(parameters, args, strict=False))
+        for key in kwargs:
+            if key not in parameters:
+                raise InputError(f"{name} has no input {key!r}. {suggestion(key, parameters)}")
+            if key in given:
+                raise InputError(f"{name} got the input {key!r} twice, by position and by name")
+        given.update(kwargs)
+        leaves: list[Any] = []
+        for key, tree in parameters.items():
+            if key in given:
+                _collect(tree, given[key], key, leaves)
+            elif tree.kind != "constant":
+                raise InputError(f"{takes}, but got {len(given)}: {key!r} is missing")
+        return leaves
+
+    def check(self, values: Sequence[Any]) -> None:
+        """Raise `InputError` unless the flat inputs have the types and shapes that the method takes."""
+        sizes: dict[str, tuple[int, str]] = {}
+        for spec, value in zip(self._method.inputs, values, strict=True):
+            if not spec.scalar and (problem := _misfit(spec, value, sizes)):
+                got = tensors.describe(value)
+                raise InputError(f"the input {spec.name!r} must be {_expected(spec)}, but it is {got}: {problem}")
+
+    def structured(self, results: list[Any]) -> Any:
+        returns = self._method.returns
+        return results[0] if returns.kind == "leaf" else _build(returns, iter(results))
+
+
+def _expected(spec: Spec) -> str:
+    return f"{spec.dtype}[{', '.join(size.name if isinstance(size, Dim) else str(size) for size in spec.shape)}]"
+
+
+def _misfit(spec: Spec, value: Any, sizes: dict[str, tuple[int, str]]) -> str | None:
+    """What is wrong with `value`, if anything. `sizes` collects each dynamic size, and the input that first gave it."""
+    if value.dtype != spec.dtype:
+        return f"convert its dtype to {spec.dtype}"
+    if len(value.shape) != len(spec.shape):
+        return f"the shape must have rank {len(spec.shape)}"
+    for axis, (wanted, size) in enumerate(zip(spec.shape, value.shape, strict=True)):
+        if not isinstance(wanted, Dim):
+            if size != wanted:
+                return f"axis {axis} of the shape is fixed at {wanted}. To let it vary, export with dynamic_shapes."
+        elif size < wanted.min:
+            return f"axis {axis} of the shape must be at least {wanted.min}"
+        elif wanted.max is not None and size > wanted.max:
+            return f"axis {axis} of the shape must be at most {wanted.max}"
+        elif (first := sizes.setdefault(wanted.name, (size, spec.name)))[0] != size:
+            return f"axis {axis} of the shape must be {first[0]}, as {wanted.name} is in the input {first[1]!r}"
+    return None
+
+
+def _array_of_tensor(spec: Spec, tensor: Any) -> Any:
+    try:
+        return tensors.from_torch(tensor)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"the input {spec.name!r} must be a dense tensor of {_expected(spec)}: {error}") from error
+
+
+def _number(spec: Spec, leaf: Any) -> bool | int | float:
+    if (isinstance(leaf, np.ndarray | np.generic) or tensors.is_torch_tensor(leaf)) and tuple(leaf.shape) in ((), (1,)):
+        leaf = leaf.item()
+    kind = float if spec.dtype in dtypes.FLOATS else bool if spec.dtype == dtypes.BOOL else int
+    if not isinstance(leaf, kind) and not (kind is float and isinstance(leaf, int)):
+        raise InputError(f"the input {spec.name!r} must be a Python {kind.__name__}, not a {type(leaf).__name__}")
+    return kind(leaf)
+
+
+def _collect(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
+    if tree.kind == "leaf":
+        leaves.append(value)
+    elif tree.kind == "constant":
+        if not (value is tree.value or (isinstance(value, int | float | str | np.generic) and value == tree.value)):
+            raise InputError(
+                f"the input {path!r} was fixed at {tree.value!r} by the export. Export again to change it."
+            )
+    elif tree.kind == "dict":
+        fields = value if isinstance(value, Mapping) else _fields(value, tree.keys)
+        if set(fields) != set(tree.keys):
+            raise InputError(f"the input {path!r} must be a dict with the keys {list(tree.keys)}, not {list(fields)}")
+        for key, child in zip(tree.keys, tree.children, strict=True):
+            _collect(child, fields[key], f"{path}[{key}]", leaves)
+    elif isinstance(value, list | tuple) and len(value) == len(tree.children):
+        for position, child in enumerate(tree.children):
+            _collect(child, value[position], f"{path}[{position}]", leaves)
+    else:
+        raise InputError(f"the input {path!r} must be a {tree.kind} of {counted(len(tree.children), 'item')}")
+
+
+def _fields(value: object, keys: Sequence[str | int]) -> dict[str | int, Any]:
+    """A dataclass or a named tuple, as a dict."""
+    return {key: getattr(value, str(key)) for key in keys if hasattr(value, str(key))}
+
+
+def _build(tree: Tree, results: Iterator[Any]) -> Any:
+    if tree.kind == "leaf":
+        return next(results)
+    if tree.kind == "constant":
+        return tree.value
+    children = [_build(child, results) for child in tree.children]
+    if tree.container is not None:
+        return tree.container(children)
+    if tree.kind == "dict":
+        return dict(zip(tree.keys, children, strict=True))
+    return tuple(children) if tree.kind == "tuple" else children

@@ -1,0 +1,70 @@
+"""The `device` fixture, the `slow` marker, and an environment that the developer's own settings cannot reach."""
+
+import os
+
+import pytest
+
+import devfw
+from devfw import registry
+
+DEVICES = os.environ.get("DEVFW_TEST_DEVICES", "reference,cpu,vulkan:0").replace(",", " ").split()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("DEVFW_CONFIG", "DEVFW_DEVICE", "DEVFW_PLUGINS"):
+            patch.delenv(name, raising=False)
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        if "DEVFW_CACHE_DIR" not in os.environ:
+            patch.setenv("DEVFW_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def _require(name):
+    """A missing Vulkan driver skips a test, except in CI. Any other missing device is a failure."""
+    try:
+        devfw.Target.from_device(name)
+    except devfw.DeviceError as error:
+        if name.startswith("vulkan") and os.environ.get("CI", "").lower() not in ("1", "true"):
+            pytest.skip(str(error))
+        raise
+    return name
+
+
+@pytest.fixture(params=DEVICES, ids=lambda name: name.removesuffix(":0"))
+def device(request):
+    """Each device under test, as a string. DEVFW_TEST_DEVICES chooses them."""
+    return _require(request.param)
+
+
+@pytest.fixture(scope="session")
+def vulkan():
+    """The Vulkan device, for tests of that backend alone."""
+    return _require("vulkan:0")
+
+
+@pytest.fixture
+def register():
+    """`devfw.register_backend`, undone after the test. Gives the plugin back."""
+    names = []
+
+    def add(name, plugin):
+        devfw.register_backend(name, plugin)
+        names.append(name)
+        return plugin
+
+    yield add
+    for name in names:
+        registry.unregister_backend(name)
