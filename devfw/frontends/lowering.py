@@ -14,6 +14,23 @@ from devfw.ir.dtypes import Array
 from devfw.ir.graph import attribute
 from devfw.program import Argument, Block, Call, Ref, StateRef, WeightRef
 
+# A call that must run in torch whatever the table holds has its cause before its name: "random:aten.dropout.default".
+HOST_CAUSES = {
+    "random": "it draws random numbers",
+    "data-dependent": "it gives a size or a Python number that depends on the data",
+    "type": "it works on complex numbers, or on another type that devfw does not compute in",
+}
+
+
+def host_reason(call: Call) -> str | None:
+    """Why `call` cannot be lowered and must run in torch, or None if it can."""
+    if call.op in TABLE:
+        return None
+    cause = call.op.partition(":")[0]
+    if cause in HOST_CAUSES:
+        return HOST_CAUSES[cause]
+    return "devfw has no lowering for it" if call.op.startswith(("aten.", "prims.")) else "it is a custom op"
+
 
 @dataclass
 class Branch:

@@ -1,1 +1,45 @@
-"""The lowerings of ATen ops."""
+"""The meaning of ATen calls in the IR, by subject. Importing this fills the table. Nothing here imports torch.
+
+A lowering follows torch's type promotion. On halves it computes in float32 and rounds once. Pointwise ops, views and
+gathers fuse into their neighbours, so lowerings use them freely and are sparing with reductions and joins.
+"""
+
+from devfw.frontends.aten import (
+    activations,
+    arithmetic,
+    control,
+    convolution,
+    creation,
+    indexing,
+    joins,
+    logic,
+    normalization,
+    ordering,
+    pooling,
+    products,
+    reductions,
+    resizing,
+    scatters,
+    transcendental,
+    views,
+)
+
+__all__ = [
+    "activations",
+    "arithmetic",
+    "control",
+    "convolution",
+    "creation",
+    "indexing",
+    "joins",
+    "logic",
+    "normalization",
+    "ordering",
+    "pooling",
+    "products",
+    "reductions",
+    "resizing",
+    "scatters",
+    "transcendental",
+    "views",
+]

@@ -1,0 +1,249 @@
+"""Turning the nodes of a functional torch.fx graph into calls."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.utils import _pytree as pytree
+
+from devfw.errors import Unsupported
+from devfw.frontends.lowering import host_reason
+from devfw.frontends.table import TABLE
+from devfw.frontends.torch_functional import is_check, named_arguments, out_of_place_name, storage_of, tensors_of
+from devfw.frontends.torch_values import numpy_type
+from devfw.ir import dtypes
+from devfw.program import Argument, Block, Call, Ref
+
+ROOT = "_devfw_root"  # The attribute under which the module being exported holds the user's.
+
+_SYMPY_OPERATORS = {
+    **{name: name.lower() for name in ("Add", "Mul", "Mod", "Max", "Min", "Pow", "FloorDiv", "Abs")},
+    "PythonMod": "mod",
+    "CleanDiv": "floordiv",
+    "PowByNatural": "pow",
+    "FloatPow": "pow",
+    "ToFloat": "float",
+    "IntTrueDiv": "truediv",
+    "FloatTrueDiv": "truediv",
+    "RoundToInt": "round",
+    "TruncToInt": "trunc",
+    "FloorToInt": "floor",
+    "floor": "floor",
+    "CeilToInt": "ceil",
+    "ceiling": "ceil",
+    "Equality": "eq",
+    "Unequality": "ne",
+    "And": "and_",
+    "Or": "or_",
+    "Not": "not_",
+    "StrictLessThan": "lt",
+    "LessThan": "le",
+    "StrictGreaterThan": "gt",
+    "GreaterThan": "ge",
+}
+_LAYOUT_QUERIES = ("aten.sym_stride.", "aten.sym_storage_offset.", "aten.sym_is_contiguous.")
+_STRIDED_VIEWS = ("aten.as_strided.default", "aten.as_strided_scatter.default")
+
+
+def draws_random_numbers(node: torch.fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    named = named_arguments(node)
+    active = named.get("train", named.get("training")) is not False
+    return active and named.get("dropout_p", named.get("dropout", named.get("p") if "train" in named else 1)) != 0
+
+
+def _reads_a_mask(node: torch.fx.Node) -> bool:
+    """Whether the op must count the true elements of a mask. Writing through a lone mask need not."""
+    if not str(node.target).startswith(("aten.index.", "aten.index_put.")):
+        return False
+    types = [index.meta["val"].dtype for index in node.args[1] if index is not None]
+    lone_write = len(types) == 1 and "index_put" in str(node.target)
+    return not lone_write and not {torch.bool, torch.uint8}.isdisjoint(types)
+
+
+def _host_cause(node: torch.fx.Node) -> str | None:
+    tensors = [tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part)]
+    numbers = pytree.tree_leaves(node.args)
+    if any(numpy_type(x.dtype) not in dtypes.ALL for x in tensors) or any(isinstance(x, complex) for x in numbers):
+        return "type"
+    if draws_random_numbers(node):
+        return "random"
+    return "data-dependent" if node.meta.get("unbacked_bindings") or _reads_a_mask(node) else None
+
+
+def _label(node: torch.fx.Node) -> str:
+    """The path of the innermost module, and the node's own name."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    path = paths[-1].removeprefix(ROOT).lstrip(".") if paths else ""
+    return f"{path}: {node.name}" if path else str(node.name)
+
+
+class CallWriter:
+    """Writes the calls of one method, or of one branch. Results are numbered from `numbers`."""
+
+    def __init__(self, numbers: Iterator[int], symbols: dict[sympy.Symbol, Argument] | None = None) -> None:
+        self.calls: list[Call] = []
+        self.symbols = symbols or {}
+        self._numbers = numbers
+        self._values: dict[torch.fx.Node, Any] = {}
+
+    def emit(self, op: str, *args: Argument, label: str = "") -> Ref:
+        return self._emit_many(op, args, 1, label)[0]
+
+    def require(self, condition: Argument, message: str) -> None:
+        self._emit_many("aten._assert_scalar.default", (condition, message), 0, "")
+
+    def size(self, value: Any) -> Argument:
+        """A number, or the calls that work out a symbolic one from the sizes of the inputs."""
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            value = value.node.expr
+        if not isinstance(value, sympy.Basic):
+            return value  # type: ignore[no-any-return]
+        if value in self.symbols:
+            return self.symbols[value]
+        if value.is_Number or value in (sympy.true, sympy.false):
+            return int(value) if value.is_Integer else float(value) if value.is_Number else bool(value)
+        if type(value).__name__ not in _SYMPY_OPERATORS:
+            raise Unsupported(f"devfw cannot work out the size {value} from the sizes of the inputs")
+        apply = functools.partial(self.emit, f"operator.{_SYMPY_OPERATORS[type(value).__name__]}")
+        operands = [self.size(operand) for operand in value.args]
+        return apply(*operands) if len(operands) == 1 else functools.reduce(apply, operands)
+
+    def write(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> list[Argument]:
+        """Write a graph, given the value of each placeholder, and return its flat results."""
+        self._values.update(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                self._values[node] = operator.attrgetter(node.target)(module)
+            elif node.op == "call_function" and not is_check(node.target):
+                self._values[node] = self._call(node)
+        return [self._argument(result) for result in pytree.tree_leaves(module.graph.output_node().args)]
+
+    def _emit_many(self, op: str, args: Sequence[Argument], count: int, label: str) -> tuple[Ref, ...]:
+        results = tuple(itertools.islice(self._numbers, count))
+        self.calls.append(Call(op, tuple(args), results, label))
+        return tuple(map(Ref, results))
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, torch.fx.Node):
+            return self._values.get(value)
+        if isinstance(value, list | tuple):
+            return tuple(map(self._argument, value))
+        if isinstance(value, torch.dtype):
+            return numpy_type(value)
+        if isinstance(value, torch.device | torch.layout | torch.memory_format | torch.Generator):
+            return None
+        if isinstance(value, complex):
+            parts = [self.emit("aten.scalar_tensor.default", x, dtypes.FLOAT64) for x in (value.real, value.imag)]
+            number = self.emit("type:aten.complex.default", *parts)
+            return self.emit("type:aten._local_scalar_dense.default", number)
+        return self.size(value)
+
+    def _call(self, node: torch.fx.Node) -> Any:
+        name = getattr(node.target, "__name__", "")
+        if node.target is operator.getitem:
+            return self._values[node.args[0]][node.args[1]]
+        if isinstance(node.target, torch._ops.OpOverload):
+            return self._op(node)
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            if name == "cond":
+                return self._cond(node)
+            if name == "auto_functionalized":
+                return self._changing_custom_op(node)
+        elif (op := f"operator.{name.removeprefix('_').removeprefix('sym_')}") in TABLE:
+            return self.emit(op, *self._argument(node.args))
+        elif f"{op}_" in TABLE:
+            return self.emit(f"{op}_", *self._argument(node.args))
+        elif name == "sym_sum":
+            terms = self._argument(pytree.tree_leaves(node.args))
+            return functools.reduce(functools.partial(self.emit, "operator.add"), terms)
+        raise Unsupported(f"devfw cannot run {name or node.target} ({_label(node)}): write that part with plain ops")
+
+    def _emit_like(self, op: str, args: Sequence[Argument], node: torch.fx.Node) -> Any:
+        """A call whose results nest as the node's do."""
+        leaves, structure = pytree.tree_flatten(node.meta.get("val"))
+        if op == "aten._assert_scalar.default":
+            return self._emit_many(op, args, 0, _label(node))
+        return pytree.tree_unflatten(self._emit_many(op, args, len(leaves), _label(node)), structure)
+
+    def _op(self, node: torch.fx.Node) -> Any:
+        op, named = out_of_place_name(node.target), named_arguments(node)
+        if op.startswith(_LAYOUT_QUERIES):
+            return self.size(node.meta["val"])
+        outputs = tensors_of(node)
+        if "pin_memory" in named and "dtype" in named and len(outputs) == 1:
+            named["dtype"] = outputs[0].dtype  # A factory's default is torch's default type at the time of export.
+        args = [self._argument(value) for value in named.values()]
+        if cause := _host_cause(node):
+            op = f"{cause}:{op}"
+        elif op in _STRIDED_VIEWS:
+            return self._strided(op, args, node)
+        result = self._emit_like(op, args, node)
+        if node.target._schema.is_mutable:
+            return self.emit("aten.to.dtype", result, numpy_type(outputs[0].dtype), False, False, None)
+        return result
+
+    def _strided(self, op: str, args: list[Argument], node: torch.fx.Node) -> Argument:
+        """Strides count in the storage under a tensor, so these ops get the tensor that fills it, in memory order."""
+        given = base = node.args[0]
+        storage = storage_of(given.meta["val"])
+        while base.all_input_nodes and storage in map(storage_of, tensors_of(base.all_input_nodes[0])):
+            base = base.all_input_nodes[0]
+        tensor = base.meta["val"]
+        if not torch._prims_common.is_non_overlapping_and_dense_or_false(tensor):
+            raise Unsupported(f"{op} ({_label(node)}) reads memory between the elements of its input")
+        order = [int(axis) for axis in tensor.dim_order()]
+        stored = self.emit("aten.permute.default", self._values[base], tuple(order))
+        offset = self.size(given.meta["val"].storage_offset()) if args[-1] is None else args[-1]
+        result = self.emit(op, stored, *args[1:-1], offset, label=_label(node))
+        if "scatter" not in op:
+            return result
+        if base is given:
+            return self.emit("aten.permute.default", result, tuple(map(order.index, range(tensor.ndim))))
+        view = given.meta["val"]
+        layout = self._argument((tuple(view.shape), view.stride(), view.storage_offset()))
+        return self.emit("aten.as_strided.default", result, *layout)
+
+    def _cond(self, node: torch.fx.Node) -> Any:
+        predicate, *branches, operands = self._argument(node.args)
+        blocks = []
+        for branch in branches:
+            writer = CallWriter(self._numbers, self.symbols)
+            results = tuple(writer.write(branch, operands))
+            blocks.append(Block(without_dead_calls(writer.calls, results), results))
+            for call in blocks[-1].calls:
+                if reason := host_reason(call):
+                    raise Unsupported(f"{call.op} cannot run inside torch.cond, as {reason}: move it out of the branch")
+        return self._emit_like("higher_order.cond", (predicate, *blocks), node)
+
+    def _changing_custom_op(self, node: torch.fx.Node) -> Any:
+        (op,) = node.args
+        args = [node.kwargs.get(parameter.name, parameter.default_value) for parameter in op._schema.arguments]
+        return self._emit_like(str(op), self._argument(args), node)
+
+
+def references(argument: Argument) -> Iterator[Argument]:
+    """The leaves of an argument, within branches too."""
+    if isinstance(argument, Block):
+        argument = (*(call.args for call in argument.calls), argument.results)
+    if isinstance(argument, tuple):
+        for item in argument:
+            yield from references(item)
+    else:
+        yield argument
+
+
+def without_dead_calls(calls: Sequence[Call], results: tuple[Argument, ...]) -> tuple[Call, ...]:
+    """Calls without results are checks, and stay."""
+    needed = {leaf.id for leaf in references(results) if isinstance(leaf, Ref)}
+    kept = []
+    for call in reversed(calls):
+        if not call.results or needed.intersection(call.results):
+            needed.update(leaf.id for leaf in references(call.args) if isinstance(leaf, Ref))
+            kept.append(call)
+    return tuple(reversed(kept))
