@@ -2,8 +2,8 @@
 
 The first four hooks are required. A hook declares only the arguments that it wants, by these names.
 
-A plugin may state what it was written for, in two attributes that both default to 1. One whose `INTERFACE_VERSION` is not
-devfw's is refused. One whose `OPSET_VERSION` is behind `devfw.ir.opset.VERSION` is never given the newer ops.
+A plugin may state what it was written for, in two attributes that both default to 1. One whose `INTERFACE_VERSION` is
+not devfw's is refused. One whose `OPSET_VERSION` is behind `devfw.ir.opset.VERSION` is never given the newer ops.
 """
 
 from __future__ import annotations

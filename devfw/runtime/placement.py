@@ -16,8 +16,6 @@ from devfw.program import Program
 from devfw.store import Store
 from devfw.target import Target
 
-_FALLBACK_ORDER = ("cpu", "reference")
-
 
 @dataclass(frozen=True, eq=False)
 class Site:
@@ -46,12 +44,13 @@ class Placement:
     strict: bool
     tables: Mapping[str, Mapping[str, Any]]
     absent: tuple[str, ...] = ()
+    fallback_order: tuple[str, ...] = ("cpu", "reference")
 
     @cached_property
     def fallbacks(self) -> tuple[Site, ...]:
         """The sites that take over, in order. Their plugins are not even imported until something is declined."""
-        kind = self.site.target.kind
-        names = _FALLBACK_ORDER[_FALLBACK_ORDER.index(kind) + 1 :] if kind in _FALLBACK_ORDER else _FALLBACK_ORDER
+        kind, order = self.site.target.kind, self.fallback_order
+        names = order[order.index(kind) + 1 :] if kind in order else order
         targets = [target for name in names for target in registry.available_targets(name)[:1]]
         return tuple(Site.of(target, self.tables.get(target.kind, {})) for target in targets)
 

@@ -56,8 +56,8 @@ def split(method: Method) -> list[Stage | HostCall]:
 def _scheduled(calls: Sequence[Call], reasons: Sequence[str | None]) -> list[list[Call] | HostCall]:
     """Lists of calls, with a host call between each two.
 
-    Host calls keep their order, which random numbers depend on. Any other call waits until a host call needs it, so that
-    as much as possible lands in one graph, and what derives from weights stays beside its reader.
+    Host calls keep their order, which random numbers depend on. Any other call waits until a host call needs it, so
+    that as much as possible lands in one graph, and what derives from weights stays beside its reader.
     """
     waiting = {position for position, reason in enumerate(reasons) if not reason}
     producer = {ref: position for position, call in enumerate(calls) for ref in _results([call])}
