@@ -1,0 +1,1 @@
+"""A thin layer over LLVM that lets kernels read like arithmetic."""

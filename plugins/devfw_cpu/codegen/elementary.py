@@ -1,0 +1,100 @@
+"""Elementary functions on vectors.
+
+The float32 functions that models spend time in are inline, and good to a few units in the last place. Their
+coefficients are minimax fits of the relative error. The rest, and all of float64, go lane by lane to the C library.
+"""
+
+import math
+from collections.abc import Sequence
+
+from devfw.ir.dtypes import FLOAT32, INT32
+from devfw_cpu.codegen.values import Value, join
+
+# log(2) in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # Adding this rounds to an integer, which then lies in the sum's low bits.
+
+_EXP = (1.0, 1.0, 0.499999996, 0.166665772, 0.0416668536, 0.00836316228, 0.00139013005)
+_TANH_ABOVE = (1.0, 0.133797187, 0.00349403541, 2.05834938e-05, 1.33190866e-08)
+_TANH_BELOW = (1.0, 0.467130339, 0.0258710765, 0.000328309417, 7.76202603e-07)
+_ERF_ABOVE = (1.12837915, 0.190407131, 0.0527488141, 0.00376564634, 0.000284883531, 2.050084e-06)
+_ERF_BELOW = (1.0, 0.502076667, 0.114109389, 0.0149692753, 0.00116254291, 3.80917234e-05)
+
+
+def from_library(name: str, *operands: Value) -> Value:
+    code, dtype, lanes = operands[0].code, operands[0].dtype, max(x.lanes for x in operands)
+    symbol = name + "f" if dtype == FLOAT32 else name
+    results = []
+    for position in range(lanes):
+        scalars = [x.lane(position) for x in operands]
+        results.append(code.pure(code.declare(symbol, scalars[0].type, scalars), dtype, 1, *scalars))
+    return join(results)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.multiply_add(x, coefficient)
+    return total
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """A number near 1 and an integer `n`, such that the number times `2**n` is `exp(x)`."""
+    shifted = x.multiply_add(1 / math.log(2), _ROUNDER)
+    whole = shifted - _ROUNDER
+    rest = whole.multiply_add(-_LN2_LOW, whole.multiply_add(-_LN2_HIGH, x))
+    return _polynomial(rest, _EXP), shifted.bits_as(INT32) - 0x4B400000
+
+
+def _power_of_two(exponent: Value) -> Value:
+    return ((exponent + 127) << 23).bits_as(FLOAT32)
+
+
+def exp(x: Value) -> Value:
+    if x.dtype != FLOAT32:
+        return from_library("exp", x)
+    # Masks are full of huge negative numbers, and many processors take 100 times as long over a product that
+    # underflows. So what must be zero is never computed.
+    vanishes = x < -104.0
+    near_one, exponent = _exp_parts(vanishes.select(0.0, x.at_most(89.0)))
+    half = exponent >> 1  # Two factors reach the subnormals and infinity.
+    return vanishes.select(0.0, near_one * _power_of_two(half) * _power_of_two(exponent - half))
+
+
+def softmax_weight(x: Value) -> Value:
+    """`exp(x)` for `x <= 0`, but zero where it is too small to count beside `exp(0)`."""
+    if x.dtype != FLOAT32:
+        return exp(x)
+    near_one, exponent = _exp_parts(x.at_least(-64.0))
+    return (x < -64.0).select(0.0, near_one * _power_of_two(exponent))
+
+
+def _odd_step(x: Value, above: Sequence[float], below: Sequence[float], flat_from: float) -> Value:
+    """An odd rational function that is exactly -1 or 1 outside `flat_from`."""
+    square = x * x
+    ratio = (x * _polynomial(square, above) / _polynomial(square, below)).at_most(1.0).at_least(-1.0)
+    return (square > flat_from**2).select(x.like(1.0).intrinsic("copysign", x), ratio)
+
+
+def tanh(x: Value) -> Value:
+    return _odd_step(x, _TANH_ABOVE, _TANH_BELOW, 9.0) if x.dtype == FLOAT32 else from_library("tanh", x)
+
+
+def erf(x: Value) -> Value:
+    return _odd_step(x, _ERF_ABOVE, _ERF_BELOW, 3.9) if x.dtype == FLOAT32 else from_library("erf", x)
+
+
+def log(x: Value) -> Value:
+    if x.dtype != FLOAT32:
+        return from_library("log", x)
+    subnormal = x < 2.0**-126
+    bits = subnormal.select(x * 2.0**23, x).bits_as(INT32)
+    exponent = (bits - 0x3F3504F3) >> 23  # Leaves a mantissa between the square roots of 1/2 and 2.
+    mantissa = (bits - (exponent << 23)).bits_as(FLOAT32)
+    whole = subnormal.select(exponent - 23, exponent).change("sitofp", FLOAT32)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    result = whole.multiply_add(_LN2_HIGH, whole.multiply_add(_LN2_LOW, series))
+    special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
+    return ((x > 0.0) & (x < math.inf)).select(result, special)

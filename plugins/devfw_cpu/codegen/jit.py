@@ -1,0 +1,83 @@
+"""Turning LLVM text into machine code, through a cache in memory and one on disk."""
+
+import hashlib
+import itertools
+import os
+import threading
+from functools import cache, lru_cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from devfw import cache as disk
+from devfw_cpu.codegen.function import ENTRY, Function
+from devfw_cpu.isa import Isa
+
+_NAMESPACE = "cpu"
+_RECIPE = 1  # Raise this when the same text would be compiled in another way.
+_KEPT_ROUTINES = 2048
+
+_serials = itertools.count()
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Routine:
+    """Machine code, which stays loaded for as long as this object lives."""
+
+    def __init__(self, machine_code: bytes) -> None:
+        library = llvm.JITLibraryBuilder().add_object_img(machine_code).add_current_process().export_symbol(ENTRY)
+        self._library = library.link(_linker(), f"devfw{next(_serials)}")
+        self.address: int = self._library[ENTRY]
+
+    def keep_forever(self) -> None:
+        """Leave the code loaded even while the interpreter shuts down, for threads that outlive it."""
+        self._library.detach()
+
+
+@cache
+def _machine(cpu: str) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu=cpu, opt=2, reloc="pic", codemodel="small", jit=True)
+
+
+@cache
+def _linker() -> Any:
+    _machine("")
+    linker = llvm.create_lljit_compiler()
+    linker._owned = True  # Never disposed of: see `keep_forever`.
+    return linker
+
+
+def machine_code(text: str, isa: Isa) -> bytes:
+    machine = _machine(isa.llvm_cpu)
+    # A context of its own takes the module's types and constants away with it.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+        code: bytes = machine.emit_object(module)
+    return code
+
+
+@lru_cache(_KEPT_ROUTINES)
+def _load(text: str, isa: Isa) -> Routine:
+    build = (_RECIPE, llvmlite.__version__, llvm.get_process_triple(), isa.llvm_cpu)
+    key = hashlib.blake2b(f"{build}{text}".encode(), digest_size=20).hexdigest()
+    code = disk.read(_NAMESPACE, key)
+    if code is None:
+        code = machine_code(text, isa)
+        disk.write(_NAMESPACE, key, code)
+    return Routine(code)
+
+
+def load(function: Function) -> Routine:
+    """The function's machine code. Functions with the same text share it."""
+    with _lock:
+        return _load(function.text(), function.isa)

@@ -1,0 +1,96 @@
+"""From a fused kernel to machine code and its parameters. Kernels that differ only in their buffers share both."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from devfw.fusion import Buffer, Expr, Kernel, Policy
+from devfw.ir import Constant, Node, opset
+from devfw.ir.dtypes import DType
+from devfw_cpu.codegen import jit
+from devfw_cpu.host import Machine
+from devfw_cpu.kernels import attention, conv, maps, matmul, rows, sorting, windows
+from devfw_cpu.kernels.panels import format_of
+from devfw_cpu.kernels.step import Build, Parameter
+
+_KEPT_KERNELS = 1024
+
+GENERATORS: dict[str, Callable[[Build], None]] = {
+    "map": maps.generate_map,
+    "scatter": maps.generate_scatter,
+    "reduce": rows.generate_reduce,
+    "scan": rows.generate_scan,
+    "softmax": rows.generate_softmax,
+    "norm": rows.generate_norm,
+    "argsort": sorting.generate_argsort,
+    "pool": windows.generate_pool,
+    "conv": conv.generate_conv,
+    "matmul": matmul.generate_matmul,
+    "attention": attention.generate_attention,
+}
+
+
+class CpuPolicy(Policy):
+    def reads(self, anchor: Node, position: int, operand: Expr) -> bool:
+        """Any view will do. A prologue is taken where each element is read once."""
+        if anchor.op in opset.ROW_OPS or anchor.op == "scatter":
+            return True
+        return not operand.args
+
+
+class CompiledStep(NamedTuple):
+    routine: jit.Routine
+    parameters: list[Parameter]
+    tasks: int
+    scratch_bytes: int
+
+
+class Compiled(NamedTuple):
+    """The steps' addresses count slots: the kernel's `buffers_of`, then one for each of `workspaces`."""
+
+    steps: list[CompiledStep]
+    workspaces: list[tuple[DType, int]]
+
+
+_compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
+
+
+def buffers_of(kernel: Kernel) -> list[Buffer]:
+    return list(dict.fromkeys([*kernel.reads(), *(write.place.buffer for write in kernel.writes)]))
+
+
+def _signature(kernel: Kernel, buffers: list[Buffer], machine: Machine) -> Hashable:
+    """Everything that a generator may look at."""
+    numbers = {expr: number for number, expr in enumerate(kernel.expressions())}
+    expressions = tuple(
+        (
+            (expr.op, expr.dtype, tuple(numbers[arg] for arg in expr.args), repr(expr.value)),
+            expr.place and (buffers.index(expr.place.buffer), expr.place.layout, expr.args and expr.source),
+        )
+        for expr in numbers
+    )
+    writes = tuple((buffers.index(place.buffer), place.layout, numbers[value]) for place, value in kernel.writes)
+    operands = tuple(numbers[operand] for operand in kernel.operands)
+    storage = tuple((buffer.role == "state", buffer.dtype, buffer.size) for buffer in buffers)
+    node, anchor = kernel.anchor, None
+    if node is not None:
+        inputs = tuple((source.shape, source.dtype, isinstance(source, Constant)) for source in node.inputs)
+        form = format_of(node.inputs[1], machine.isa) if node.op == "matmul" else None
+        anchor = (node.op, repr(node.attrs), inputs, form, node.source if node.op == "scatter" else "")
+    return machine, kernel.size, anchor, expressions, writes, operands, storage
+
+
+def compile_kernel(kernel: Kernel, machine: Machine) -> Compiled:
+    buffers = buffers_of(kernel)
+    signature = _signature(kernel, buffers, machine)
+    # Taking an entry out and putting it back keeps the order of use, and needs no lock.
+    compiled = _compiled.pop(signature, None)
+    if compiled is None:
+        build = Build(kernel, buffers, machine)
+        GENERATORS[kernel.op](build)
+        steps = [CompiledStep(jit.load(step), step.parameters, step.tasks, step.scratch_bytes) for step in build.steps]
+        compiled = Compiled(steps, [(buffer.dtype, buffer.size) for buffer in build.buffers[len(buffers) :]])
+    _compiled[signature] = compiled
+    if len(_compiled) > _KEPT_KERNELS:
+        _compiled.popitem(last=False)
+    return compiled

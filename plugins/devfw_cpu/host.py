@@ -1,0 +1,97 @@
+"""What this machine offers: cores that the process may use, caches, and a name."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from devfw import ConfigError, Target
+from devfw_cpu import isa
+from devfw_cpu.isa import Isa
+
+_CPUS = Path("/sys/devices/system/cpu")
+_USUAL_CACHES = {"l1_bytes": 32 << 10, "l2_bytes": 512 << 10, "l3_bytes": 8 << 20}
+
+
+@dataclass(frozen=True)
+class Machine:
+    """All that the choice of kernels depends on, besides the graph."""
+
+    isa: Isa
+    threads: int
+    l1_bytes: int
+    l2_bytes: int
+    winograd: bool
+
+    @staticmethod
+    def of(target: Target, threads: int | None, winograd: bool) -> "Machine":
+        attrs: dict[str, Any] = {**_hardware(), **target.attrs}
+        if attrs["isa"] not in isa.runnable():
+            choices = ", ".join(isa.runnable())
+            raise ConfigError(f"this CPU cannot run the target's isa {attrs['isa']!r}. It can run: {choices}.")
+        l1_bytes, l2_bytes = (max(attrs[name], 4096) for name in ("l1_bytes", "l2_bytes"))
+        threads = threads or max(attrs.get("cores") or usable_cores(), 1)
+        return Machine(isa.runnable()[attrs["isa"]], threads, l1_bytes, l2_bytes, winograd)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except (OSError, ValueError):
+        return ""
+
+
+def quotas(membership: str, root: Path) -> Iterator[float]:
+    """The CPU quotas, in cores, of the control groups that /proc/self/cgroup lists, and of their parents."""
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        relative = Path(group.lstrip("/"))
+        for part in (relative, *relative.parents):
+            folder = root / controllers / part
+            version_1 = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+            allowed, period = _read(folder / "cpu.max").split() or version_1
+            if allowed.isdigit() and period.isdigit():
+                yield int(allowed) / int(period)
+
+
+def usable_cores() -> int:
+    """The physical cores within the process's affinity and its container's quota.
+
+    A core's second hardware thread shares its vector units, which the first keeps busy.
+    """
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    limits = map(math.ceil, quotas(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup")))
+    return max(1, min([len(cores), *limits]))
+
+
+def _caches() -> dict[str, int]:
+    sizes = dict(_USUAL_CACHES)
+    for folder in _CPUS.glob("cpu0/cache/index*"):
+        name, kibibytes = f"l{_read(folder / 'level')}_bytes", _read(folder / "size").removesuffix("K")
+        if name in sizes and kibibytes.isdigit() and _read(folder / "type") != "Instruction":
+            sizes[name] = int(kibibytes) << 10
+    return sizes
+
+
+def _name() -> str:
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    except (OSError, StopIteration):
+        return platform.machine() or "CPU"
+
+
+@cache
+def _hardware() -> dict[str, object]:
+    return {"name": _name(), "device_type": "cpu", "isa": next(iter(isa.runnable())), **_caches()}
+
+
+def describe() -> Target:
+    return Target("cpu:0", {**_hardware(), "cores": usable_cores()})

@@ -1,0 +1,1 @@
+"""The generators of kernels, one module for each family of ops."""

@@ -1,0 +1,120 @@
+"""Depthwise convolution in one pass: a few neighbouring pixels at a time, which share their loads."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from devfw.ir import Constant, dtypes
+from devfw.ir.dtypes import Array
+from devfw_cpu.codegen.function import Variable
+from devfw_cpu.codegen.values import Index, Pointer, Value
+from devfw_cpu.kernels.access import Cursor, digits, evaluate, finish
+from devfw_cpu.kernels.step import Build, Span
+from devfw_cpu.kernels.windows import Axis, axes_of, image_of, taps_inside
+from devfw_cpu.memory import ceil_div
+
+_MOST_PIXELS = 8
+_MOST_TAPS = 32  # The last axis's taps are unrolled.
+
+
+@dataclass(frozen=True)
+class TapsFirst:
+    """The weight as [taps][channels]."""
+
+    def pack(self, constant: Constant) -> Array:
+        return dtypes.convert(constant.value, dtypes.widened(constant.dtype)).reshape(constant.shape[0], -1).T
+
+
+def applies(build: Build) -> bool:
+    node, weight = build.anchor, build.anchor.inputs[1]
+    return bool(weight.shape[-1] == 1 and node.attrs["groups"] == node.shape[-1] and weight.shape[-2] <= _MOST_TAPS)
+
+
+def _stretches(axis: Axis, pixels: int) -> list[tuple[int, int, frozenset[int]]]:
+    """The first and last start of each stretch of tiles, and the inputs of its tiles that are padding."""
+    offsets = {pixel * axis.stride + tap * axis.dilation for pixel in range(pixels) for tap in range(axis.taps)}
+    reach = max(offsets)
+
+    def padding(start: int) -> frozenset[int]:
+        first = start * axis.stride - axis.before
+        inside = first >= 0 and first + reach < axis.inputs
+        return frozenset(() if inside else (at for at in offsets if not 0 <= first + at < axis.inputs))
+
+    starts = [min(start, axis.outputs - pixels) for start in range(0, axis.outputs, pixels)]
+    groups = ((skipped, list(group)) for skipped, group in itertools.groupby(starts, padding))
+    return [(group[0], group[-1], skipped) for skipped, group in groups]
+
+
+class _Depthwise:
+    def __init__(self, build: Build) -> None:
+        self._build, self._image = build, image_of(build)
+        self._code, node = build.step(), build.anchor
+        self._code.fixed_strides = True
+        *self._outer, self._last = axes_of(node)
+        self._grid = (math.prod(node.shape[:-2]), *node.shape[-2:])
+        self._lanes = self._code.lanes_for(self._grid[2], node.dtype)
+        self._pixels = ceil_div(self._last.outputs, ceil_div(self._last.outputs, _MOST_PIXELS))
+        place = build.kernel.operands[1].plain
+        fixed = place is not None and isinstance(node.inputs[1], Constant)
+        self._weights = self._code.packed(place.buffer, TapsFirst(), node.dtype) if place and fixed else None
+
+    def write(self) -> None:
+        code, node, (line_count, width, channel_count) = self._code, self._build.anchor, self._grid
+        sizes, cost = (line_count, channel_count), width * node.inputs[1].size // channel_count // 2 + 1
+        lines, channels = code.divide(sizes, self._build.blocks(sizes, cost, unit=2 * code.isa.lanes(node.dtype)))
+        with code.loop(*lines) as line:
+            for first, last, skipped in _stretches(self._last, self._pixels):
+                if first == last:
+                    self._tiles(line, code.size(first), channels, skipped)
+                    continue
+                final = code.size(last)
+                with code.loop(code.size(first), final + self._pixels, self._pixels) as start:
+                    self._tiles(line, start.at_most(final), channels, skipped)
+
+    def _tiles(self, line: Value, column: Value, channels: Span, skipped: frozenset[int]) -> None:
+        code, node, image, last = self._code, self._build.anchor, self._image, self._last
+        batch, *outputs = digits(code, line, node.shape[:-2])
+        corner = code.pointer(image.place.buffer, image.place.layout.offset) + batch * code.size(image.strides[0])
+        corner += last.source(code, column, 0) * image.strides[-1]
+        with code.vectors(channels, self._grid[2], self._lanes) as (_, channel):
+            sums = [code.variable(code.constant(0, node.dtype, self._lanes)) for _ in range(self._pixels)]
+            with taps_inside(code, self._outer, outputs) as (number, sources):
+                row = corner + channel
+                for source, stride in zip(sources, image.strides[1:], strict=False):
+                    row += source * stride
+                self._add_row(sums, row, number, channel, skipped)
+            for pixel, total in enumerate(sums):
+                at = Cursor(self._grid, (line, column + pixel, channel), self._lanes)
+                finish(code, self._build.kernel.writes, at, total.value)
+
+    def _weight(self, number: Index, tap: int, channel: Value) -> Value:
+        channels, taps, weight = self._grid[2], self._last.taps, self._build.anchor.inputs[1]
+        if self._weights is not None:
+            return (self._weights + channel + number * (taps * channels) + tap * channels).load(self._lanes)
+        at = Cursor((channels, weight.size // channels), (channel, number * taps + tap), self._lanes, axis=0)
+        return evaluate(self._code, self._build.kernel.operands[1], at)
+
+    def _add_row(
+        self, sums: list[Variable], row: Pointer, number: Index, channel: Value, skipped: frozenset[int]
+    ) -> None:
+        last = self._last
+        terms = [
+            (pixel * last.stride + tap * last.dilation, tap, pixel)
+            for tap in range(last.taps)
+            for pixel in range(len(sums))
+        ]
+        shares_loads = last.taps + len(sums) < self._code.isa.registers
+        weights: dict[int, Value] = {}
+        loaded: dict[int, Value] = {}
+        for offset, tap, pixel in sorted(terms) if shares_loads else terms:
+            if offset in skipped:
+                continue
+            if tap not in weights:
+                weights[tap] = self._weight(number, tap, channel)
+            if offset not in loaded or not shares_loads:
+                loaded[offset] = (row + offset * self._image.strides[-1]).load(self._lanes)
+            sums[pixel].value = loaded[offset].multiply_add(weights[tap], sums[pixel].value)
+
+
+def generate(build: Build) -> None:
+    _Depthwise(build).write()

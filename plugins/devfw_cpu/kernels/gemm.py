@@ -1,0 +1,181 @@
+"""The loops around the microkernel: which block of a product each task takes, and its epilogue."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from devfw.ir import Constant
+from devfw.ir.dtypes import UINT8, DType
+from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
+from devfw_cpu.host import Machine
+from devfw_cpu.kernels import decoding
+from devfw_cpu.kernels.access import Cursor, evaluate, finish
+from devfw_cpu.kernels.panels import Dense, Format
+from devfw_cpu.kernels.step import TASK_ELEMENTS, Build, Packing, Span, Step
+from devfw_cpu.kernels.tiles import Product, microkernel
+from devfw_cpu.memory import ceil_div, round_up
+
+_DEEPEST_BLOCK = 1024  # Deeper products go in blocks, so that a panel and many rows share the L2 cache.
+_WIDEST_BLOCK = 128
+_TALLEST_BLOCK = 256
+_EDGE_COST = 6  # Fetching a block's row or column costs about as much as multiplying it by this many others.
+
+
+class Sizes(NamedTuple):
+    """`batches` products of [rows][taps * depth] by [taps * depth][columns]."""
+
+    batches: int
+    rows: int
+    taps: int
+    depth: int
+    columns: int
+
+
+class Blocks(NamedTuple):
+    rows: int
+    taps: int
+    depth: int
+    columns: int
+
+
+FillTable = Callable[[Step, Pointer, Value, Span], None]  # Writes the addresses of some rows' runs, for one batch.
+Locate = Callable[[Index, Index, Index, int], Cursor]  # From batch, row, column and lanes to the result's element.
+Weights = Callable[[Step], Pointer]
+
+
+def _even_block(size: int, most: int, unit: int = 1) -> int:
+    return round_up(ceil_div(size, ceil_div(size, max(most, 1))), unit)
+
+
+def choose_blocks(sizes: Sizes, form: Format, machine: Machine) -> Blocks:
+    itemsize, width, tile = form.dtype.itemsize, machine.isa.panel_width(form.dtype), machine.isa.tile_rows
+    depth = _even_block(sizes.depth, _DEEPEST_BLOCK, form.group)
+    taps = _even_block(sizes.taps, _DEEPEST_BLOCK // sizes.depth)
+    widest = _even_block(sizes.columns, _WIDEST_BLOCK, width)
+    if sizes.taps * sizes.depth * sizes.columns * itemsize <= machine.l2_bytes // 4:
+        # The weights stay in L2, so it is the rows and their sums that should stay in L1.
+        tallest = max(4 * tile, machine.l1_bytes * 3 // 4 // ((widest + taps * depth) * itemsize))
+    else:
+        tallest = machine.l2_bytes * 3 // 4 // ((widest + taps * depth) * itemsize)
+    tallest = _even_block(sizes.rows, min(tallest, _TALLEST_BLOCK), tile)
+
+    def duration(block: tuple[int, int]) -> float:
+        rows, columns = block
+        tasks = sizes.batches * ceil_div(sizes.rows, rows) * ceil_div(sizes.columns, columns)
+        work = (rows * columns + _EDGE_COST * (rows + columns)) * sizes.taps * sizes.depth
+        # Threads never run quite evenly, and the last task may start when the others end.
+        return (ceil_div(tasks, machine.threads) + (machine.threads > 1) / 2) * (work + 4 * TASK_ELEMENTS)
+
+    heights = {_even_block(sizes.rows, tallest // parts, tile) for parts in (1, 2, 3, 4, 6, 8)}
+    blocks = [(rows, columns) for rows in sorted(heights) for columns in range(width, widest + 1, width)]
+    rows, columns = min(blocks, key=duration)
+    return Blocks(rows, taps, depth, columns)
+
+
+def packed_weights(build: Build, packing: Packing) -> Weights | None:
+    """The anchor's second input, packed once, if it is a constant."""
+    place = build.kernel.operands[1].plain
+    if place is None or not isinstance(build.anchor.inputs[1], Constant):
+        return None
+    return lambda code: code.packed(place.buffer, packing, UINT8)
+
+
+def pack_each_run(build: Build, sizes: Sizes, locate: Locate) -> Weights:
+    """Lay the anchor's second input out in panels by a step. `locate` takes `k` for the row."""
+    code, dtype = build.step(), build.anchor.dtype
+    width, depth = code.isa.panel_width(dtype), sizes.taps * sizes.depth
+    grid = (sizes.batches, ceil_div(sizes.columns, width))
+    buffer, lanes = build.workspace(dtype, grid[0] * grid[1] * depth * width), code.lanes_for(sizes.columns, dtype)
+    batches, panels = code.divide(grid, build.blocks(grid, cost=depth * width))
+    with code.loop(*batches) as batch, code.loop(*panels) as panel, code.loop(0, code.size(depth)) as k:
+        line = code.pointer(buffer) + ((batch * code.size(grid[1]) + panel) * code.size(depth) + k) * width
+        if lanes < code.isa.lanes(dtype):
+            line.store(code.constant(0, dtype, width))  # Stale bits might be subnormal, and so very slow.
+        columns = Span(panel * width, (panel * width + width).at_most(code.size(sizes.columns)))
+        with code.vectors(columns, sizes.columns, lanes) as (count, column):
+            value = evaluate(code, build.kernel.operands[1], locate(batch, k, column, lanes))
+            (line + (_slot(code, dtype, lanes, count, column) - columns.start)).store(value)
+    return lambda code: code.pointer(buffer).to(UINT8)
+
+
+def _slot(code: Step, dtype: DType, lanes: int, count: Value, column: Value) -> Value:
+    """Where panels and sums hold a vector of columns. Fewer columns than fill a register lie in their own order."""
+    return count if lanes == code.isa.lanes(dtype) else column
+
+
+def write_sums(
+    build: Build, sums: Pointer, stride: Index, block: Sequence[Span], total_columns: int, locate: Locate
+) -> None:
+    """Run the epilogue over a `block` of one batch, some rows and some columns."""
+    code, (batch, rows, columns) = build.steps[-1], block
+    lanes = code.lanes_for(total_columns, sums.dtype)
+    with code.loop(*rows) as row, code.vectors(columns, total_columns, lanes) as (count, column):
+        line = sums + ((row - rows.start) * stride - columns.start)
+        total = (line + _slot(code, sums.dtype, lanes, count, column)).load(lanes)
+        finish(code, build.kernel.writes, locate(batch.start, row, column, lanes), total)
+
+
+def panel_routine(code: Step, dtype: DType, columns: int, column: Value) -> Value:
+    """The microkernel for the panel that starts at `column`. The last may need fewer vectors."""
+    isa, width = code.isa, code.isa.panel_width(dtype)
+    last = ceil_div((columns - 1) % width + 1, isa.lanes(dtype))
+    whole, partial = (isa.tile_vectors if columns > width else last), last
+    routines = [code.routine(microkernel(isa, dtype, vectors)) for vectors in (whole, partial)]
+    return (column + width < code.size(columns)).select(*routines)
+
+
+def multiply(build: Build, sizes: Sizes, form: Format, weights: Weights, fill: FillTable, locate: Locate) -> None:
+    code, dtype, blocks = build.step(), form.dtype, choose_blocks(sizes, form, build.machine)
+    width, grid = code.isa.panel_width(dtype), (sizes.batches, sizes.rows, sizes.columns)
+    batch, rows, columns = block = code.divide(grid, (1, blocks.rows, blocks.columns))
+    table = code.scratch(ADDRESS, blocks.rows * sizes.taps)
+    sums, sums_stride = code.scratch(dtype, blocks.rows * blocks.columns), code.size(blocks.columns)
+    fill(code, table, code.index(batch.start), rows)
+
+    taps, depth, tap_block, depth_block = map(code.size, (sizes.taps, sizes.depth, blocks.taps, blocks.depth))
+    panel_bytes = sizes.taps * sizes.depth * form.chunk_bytes // form.group
+    matrix = weights(code) + batch.start * code.size(ceil_div(sizes.columns, width) * panel_bytes)
+    next_panel = code.size(panel_bytes)
+    with code.loop(0, taps, tap_block) as tap, code.loop(0, depth, depth_block) as k:
+        tap_count, k_count = (taps - tap).at_most(tap_block), (depth - k).at_most(depth_block)
+        start, extent = (_bytes(form, count) for count in (tap * depth + k, tap_count * k_count))
+        first = matrix + code.index(columns.start) // width * next_panel
+        with code.loop(*columns, width) as column:
+            panel = matrix + column // width * next_panel + start
+            wraps = (column + width >= columns.stop) & (start + extent < next_panel)
+            following = (panel + (next_panel - (column + width >= columns.stop).select(start, 0))).address
+            upcoming = Pointer(wraps.select((first + start + extent).address, following), UINT8)
+            product = Product(
+                table=table + tap,
+                table_stride=taps,
+                rows=rows.stop - rows.start,
+                taps=tap_count,
+                offset=k,
+                depth=k_count,
+                panel=_expanded(code, form, panel, k_count, blocks.depth),
+                sums=sums + (column - columns.start),
+                sums_stride=sums_stride,
+                accumulate=start,
+                upcoming=upcoming,
+                upcoming_bytes=extent,
+            )
+            code.call(panel_routine(code, dtype, sizes.columns, column), *product)
+    write_sums(build, sums, sums_stride, block, sizes.columns, locate)
+
+
+def _is_plain(form: Format) -> bool:
+    return isinstance(form, Dense) and form.stored == form.dtype
+
+
+def _bytes(form: Format, depth: Value) -> Value:
+    """The size of `depth` steps of a panel."""
+    return (
+        depth * (form.chunk_bytes // form.group) if isinstance(form, Dense) else depth // form.group * form.chunk_bytes
+    )
+
+
+def _expanded(code: Step, form: Format, panel: Pointer, depth: Value, most: int) -> Pointer:
+    if _is_plain(form):
+        return panel
+    room = code.scratch(form.dtype, most * code.isa.panel_width(form.dtype))
+    code.call(code.routine(decoding.expander(form)), panel, depth // form.group, room)
+    return room

@@ -1,0 +1,96 @@
+"""Kernels that treat each element alone: fused pointwise chains, copies, gathers and scatters."""
+
+import math
+from collections.abc import Sequence
+
+from devfw.fusion import Expr, Layout, Place, Write, places
+from devfw.fusion.layout import row_major
+from devfw.ir.dtypes import FLOAT32, DType
+from devfw_cpu.codegen.pointwise import OPS
+from devfw_cpu.kernels.access import Cursor, evaluate, evaluate_all, finish, store
+from devfw_cpu.kernels.step import Build
+
+_TRANSPOSED_RUN = 128  # A strided walk touches this many cache lines before it comes back to the first.
+
+
+def _grid(size: int, layouts: Sequence[Layout]) -> tuple[int, int, int]:
+    """Three axes, such that every layout has a single stride on each of the last two."""
+    cuts = {size, *(cut for layout in layouts for cut in row_major([count for count, _ in layout.dims]))} - {1}
+    inner = math.gcd(*cuts) or 1
+    plane = math.gcd(*(cuts - {inner})) or inner
+    return size // plane, plane // inner, inner
+
+
+def write_map(build: Build, size: int, writes: Sequence[Write]) -> None:
+    layouts = [place.layout for place in (*places(w.value for w in writes), *(w.place for w in writes))]
+    shape = _grid(size, layouts)
+    # Pixels of three channels make poor vectors, but a line of them makes good ones.
+    axis, across = (1, 2) if shape[2] < 4 and shape[1] >= 16 else (2, 1)
+    code = build.step()
+    lanes = code.lanes_for(shape[axis], FLOAT32)
+    sizes = (shape[0], shape[across], shape[axis])
+    if any(layout.dims and abs(layout.dims[-1][1]) > 1 for layout in layouts) or axis == 1:
+        runs = math.ceil(sizes[2] / _TRANSPOSED_RUN)
+        run = _TRANSPOSED_RUN if axis == 2 else 16 * _TRANSPOSED_RUN
+        outer, _, middle = build.blocks((sizes[0], runs, sizes[1]), cost=min(run, sizes[2]))
+        blocks = [outer, middle if axis == 2 else sizes[1], run]
+    else:
+        blocks = build.blocks(sizes, unit=lanes)
+    outer_span, middle_span, inner_span = code.divide(sizes, blocks)
+    with (
+        code.loop(*outer_span) as outer,
+        code.loop(*middle_span) as middle,
+        code.vectors(inner_span, sizes[2], lanes) as (_, inner),
+    ):
+        coordinates = (outer, middle, inner) if axis == 2 else (outer, inner, middle)
+        finish(code, writes, Cursor(shape, coordinates, lanes, axis))
+
+
+def generate_map(build: Build) -> None:
+    write_map(build, build.kernel.size, build.kernel.writes)
+
+
+def staged(build: Build, operand: Expr, size: int, dtype: DType) -> Place:
+    """A row-major copy of an operand, made by a step of its own."""
+    place = Place(build.workspace(dtype, size), Layout.contiguous(size))
+    write_map(build, size, [Write(place, operand)])
+    return place
+
+
+def generate_scatter(build: Build) -> None:
+    """Each task owns whole lines along the axis, so updates of one element apply in order."""
+    node, (indices, updates), ((place, _),) = build.anchor, build.kernel.operands, build.kernel.writes
+    axis, combine, count = node.attrs["axis"], node.attrs["combine"], node.inputs[1].shape[node.attrs["axis"]]
+    target = (math.prod(node.shape[:axis]), node.shape[axis], math.prod(node.shape[axis + 1 :]))
+    shape = (target[0], count, target[2])
+    if place.buffer.role == "state":
+        _check_indices(build, indices, shape, node.shape[axis])
+    code = build.step()
+    lanes = math.gcd(target[2], code.isa.lanes(node.dtype)) if _is_uniform(indices, shape) else 1
+    outer_span, inner_span = code.divide(shape[::2], build.blocks(shape[::2], cost=count, unit=16))
+    with (
+        code.loop(*outer_span) as outer,
+        code.loop(0, code.size(count)) as entry,
+        code.loop(*inner_span, lanes) as inner,
+    ):
+        index, value = evaluate_all(code, [indices, updates], Cursor(shape, (outer, entry, inner), lanes))
+        at = Cursor(target, (outer, code.checked(index.lane(0), target[1], node.source), inner), lanes)
+        if combine != "replace":
+            value = OPS[combine](evaluate(code, Expr("load", value.dtype, place=place), at), value)
+        store(code, place, at, value)
+
+
+def _is_uniform(indices: Expr, shape: tuple[int, int, int]) -> bool:
+    """Whether the indices are the same all along the last axis."""
+    return all(place.layout.is_uniform(shape[2]) for place in places([indices]))
+
+
+def _check_indices(build: Build, indices: Expr, shape: tuple[int, int, int], size: int) -> None:
+    """Fail before the first update, so that a bad index leaves the state as it was."""
+    code = build.step()
+    with (
+        code.loop(0, code.size(shape[0])) as outer,
+        code.loop(0, code.size(shape[1])) as entry,
+        code.loop(0, 1 if _is_uniform(indices, shape) else code.size(shape[2])) as inner,
+    ):
+        code.checked(evaluate(code, indices, Cursor(shape, (outer, entry, inner))), size, build.anchor.source)

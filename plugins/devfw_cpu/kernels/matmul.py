@@ -1,0 +1,71 @@
+"""Matrix products."""
+
+import math
+
+from devfw.fusion import Place
+from devfw.ir.dtypes import FLOAT32
+from devfw_cpu.codegen.values import Index, Pointer, Value
+from devfw_cpu.kernels import decoding, gemm
+from devfw_cpu.kernels.access import Cursor, evaluate, locate
+from devfw_cpu.kernels.maps import staged
+from devfw_cpu.kernels.panels import Format, dense_format, format_of
+from devfw_cpu.kernels.step import Build, Span, Step
+from devfw_cpu.memory import ceil_div, round_up
+
+
+def generate_matmul(build: Build) -> None:
+    node, right = build.anchor, build.anchor.inputs[1]
+    batches, (depth, columns) = math.prod(right.shape[:-2]), right.shape[-2:]
+    sizes = gemm.Sizes(batches, node.size // (batches * columns), 1, depth, columns)
+
+    def in_right(batch: Index, k: Index, column: Index, lanes: int) -> Cursor:
+        return Cursor((batches, depth, columns), (batch, k, column), lanes)
+
+    def in_result(batch: Index, row: Index, column: Index, lanes: int) -> Cursor:
+        return Cursor((batches, sizes.rows, columns), (batch, row, column), lanes)
+
+    form = format_of(right, build.isa)
+    weights = gemm.packed_weights(build, form)
+    if weights is None:
+        form, weights = dense_format(build.isa, node.dtype, depth), gemm.pack_each_run(build, sizes, in_right)
+    elif sizes.rows <= decoding.most_rows(form) and node.dtype == FLOAT32:
+        _multiply_few_rows(build, sizes, form, weights, in_result)
+        return
+    left = _left_in_rows(build, sizes)
+
+    def fill(code: Step, table: Pointer, batch: Value, rows: Span) -> None:
+        with code.loop(*rows) as row:
+            (start,), _ = locate(code, left, Cursor((batches, sizes.rows, depth), (batch, row, 0)))
+            (table + (row - rows.start)).store(start.address)
+
+    gemm.multiply(build, sizes, form, weights, fill, in_result)
+
+
+def _left_in_rows(build: Build, sizes: gemm.Sizes) -> Place:
+    """The left operand in its arithmetic type, with each row in one piece."""
+    operand, dtype = build.kernel.operands[0], build.anchor.dtype
+    place, rows = operand.plain, sizes.batches * sizes.rows
+    axes = place.layout.split((rows, sizes.depth)) if place and place.buffer.dtype == dtype else None
+    if place and axes and axes[1] in ((), ((sizes.depth, 1),)):
+        return place
+    return staged(build, operand, rows * sizes.depth, dtype)
+
+
+def _multiply_few_rows(build: Build, sizes: gemm.Sizes, form: Format, weights: gemm.Weights, at: gemm.Locate) -> None:
+    """Memory is the limit here, so each task streams its panels once, in their stored form."""
+    code, width, chunks = build.step(), build.isa.panel_width(FLOAT32), sizes.depth // form.group
+    grid = (sizes.batches, sizes.columns)
+    # Each task copies the left operand, so they are made larger than usual.
+    block = max(build.blocks(grid, cost=sizes.depth // 4 + 1, unit=width)[1], min(4 * width, round_up(grid[1], width)))
+    batch, columns = code.divide(grid, (1, block))
+    left = code.scratch(FLOAT32, sizes.rows * (sizes.depth + chunks))
+    lanes, depth = code.lanes_for(sizes.depth, FLOAT32), code.size(sizes.depth)
+    with code.loop(0, code.size(sizes.rows)) as row, code.vectors(Span(0, depth), sizes.depth, lanes) as (_, k):
+        cursor = Cursor((sizes.batches, sizes.rows, sizes.depth), (batch.start, row, k), lanes)
+        (left + row * depth + k).store(evaluate(code, build.kernel.operands[0], cursor))
+
+    sums, panels = code.scratch(FLOAT32, sizes.rows * block), (columns.stop - columns.start + (width - 1)) // width
+    first = batch.start * code.size(ceil_div(sizes.columns, width)) + columns.start // width
+    stored = weights(code) + first * code.size(chunks * form.chunk_bytes)
+    code.call(code.routine(decoding.multiplier(form, sizes.rows)), left, code.size(chunks), stored, panels, sums)
+    gemm.write_sums(build, sums, panels * width, (batch, Span(0, code.size(sizes.rows)), columns), sizes.columns, at)

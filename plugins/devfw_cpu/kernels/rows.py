@@ -1,0 +1,186 @@
+"""Kernels along the last axis: reductions, scans, softmax and norms."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from devfw.fusion import Expr, places
+from devfw.ir.dtypes import FLOAT64, FLOATS, INT64, DType
+from devfw.ir.node import Scalar
+from devfw_cpu.codegen import elementary
+from devfw_cpu.codegen.convert import convert
+from devfw_cpu.codegen.pointwise import OPS
+from devfw_cpu.codegen.values import Index, Value
+from devfw_cpu.kernels.access import Cursor, evaluate, finish
+from devfw_cpu.kernels.step import Build, Span
+
+COMBINE = {"sum": OPS["add"], "prod": OPS["mul"], "max": OPS["maximum"], "min": OPS["minimum"]}
+
+# A row is combined in runs of this many vectors. They overlap in the processor, and a float32 sum of so few terms loses
+# little before it is added in float64.
+_RUN = 16
+
+Element = Callable[[Value, Value], Value]  # Of the count and the position that `Step.vectors` gives.
+
+
+def identity(kind: str, dtype: DType) -> Scalar:
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
+    if dtype in FLOATS:
+        return -math.inf if kind == "max" else math.inf
+    return np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max
+
+
+def exact_type(kind: str, dtype: DType) -> DType:
+    return FLOAT64 if dtype in FLOATS and kind in ("sum", "prod") else dtype
+
+
+def _neighbouring_rows(operand: Expr, rows: int, length: int) -> int:
+    """How many rows lie side by side in memory, as those of a channels-last image's mean do. At least 1."""
+    main = max(places([operand]), key=lambda place: place.buffer.size, default=None)
+    axes = main.layout.split((rows, length)) if main else None
+    return axes[0][-1][0] if axes and axes[0] and axes[0][-1][1] == 1 else 1
+
+
+class Rows:
+    """A walk over the operand's rows. Lanes lie along a row, or across rows where memory has those side by side."""
+
+    def __init__(self, build: Build, *, along: bool = True, cost: int = 1) -> None:
+        self._build, self.code = build, build.step()
+        source, self._operand = build.anchor.inputs[0], build.kernel.operands[0]
+        self.length, self.dtype = source.shape[-1], source.dtype
+        count = source.size // self.length
+        width = _neighbouring_rows(self._operand, count, self.length)
+        self._shape, self._cost = (count // width, width), cost
+        self._across = width > 1 or not along
+        self.lanes = self.code.lanes_for(width if self._across else self.length, self.dtype)
+        self._step = 1 if self._across else self.lanes
+        self._row: tuple[Index, Index] = (0, 0)
+
+    @contextmanager
+    def each(self) -> Iterator[None]:
+        code, lanes = self.code, self.lanes if self._across else 1
+        blocks = self._build.blocks(self._shape, self.length * self._cost, unit=lanes)
+        outer_span, inner_span = code.divide(self._shape, blocks)
+        with (
+            code.loop(*outer_span) as outer,
+            code.vectors(inner_span if self._shape[1] > 1 else Span(0, 1), self._shape[1], lanes) as (_, inner),
+        ):
+            self._row = (outer, inner)
+            yield
+
+    @contextmanager
+    def elements(self, span: Span | None = None) -> Iterator[tuple[Value, Value]]:
+        with self.code.vectors(span or Span(0, self.code.size(self.length)), self.length, self._step) as found:
+            yield found
+
+    def _cursor(self, position: Value) -> Cursor:
+        return Cursor((*self._shape, self.length), (*self._row, position), self.lanes, 1 if self._across else 2)
+
+    def read(self, count: Value, position: Value) -> Value:
+        return evaluate(self.code, self._operand, self._cursor(position))
+
+    def positions(self, position: Value) -> Value:
+        return position + self.code.vector([0 if self._across else lane for lane in range(self.lanes)], INT64)
+
+    def kept(self, element: Element) -> tuple[Element, Element]:
+        """`element`, now also keeping its values, and a function that gives them again in a later pass."""
+        room = self.code.scratch(self.dtype, (self.length + self._step) * (self.lanes // self._step))
+
+        def compute(count: Value, position: Value) -> Value:
+            value = element(count, position)
+            (room + count * (self.lanes // self._step)).store(value)
+            return value
+
+        return compute, lambda count, _: (room + count * (self.lanes // self._step)).load(self.lanes)
+
+    def read_twice(self) -> tuple[Element, Element]:
+        return (self.read, self.read) if self._operand.plain else self.kept(self.read)
+
+    def fold(self, kind: str, element: Element, dtype: DType | None = None) -> Value:
+        """Combine `element` over the row."""
+        code, combine, dtype = self.code, COMBINE[kind], dtype or self.dtype
+        neutral, wide = identity(kind, dtype), exact_type(kind, dtype)
+        run_type = wide if kind == "prod" else dtype
+        total, length = code.variable(code.constant(neutral, wide, self.lanes)), code.size(self.length)
+        with code.loop(0, length, _RUN * self._step) as start:
+            run = code.variable(code.constant(neutral, run_type, self.lanes))
+            with self.elements(Span(start, (start + _RUN * self._step).at_most(length))) as (count, position):
+                value = element(count, position)
+                if self.length % self._step and kind in ("sum", "prod"):
+                    value = (self.positions(position) >= count).select(value, neutral)
+                run.value = combine(run.value, convert(value, run_type))
+            total.value = combine(total.value, convert(run.value, wide))
+        return convert(total.value if self._across else total.value.fold(combine), dtype)
+
+    def write(self, position: Value, result: Value) -> None:
+        finish(self.code, self._build.kernel.writes, self._cursor(position), result)
+
+    def write_one(self, result: Value) -> None:
+        at = Cursor(self._shape, self._row, self.lanes if self._across else 1)
+        finish(self.code, self._build.kernel.writes, at, result)
+
+
+def generate_reduce(build: Build) -> None:
+    rows, kind = Rows(build), build.anchor.attrs["kind"]
+    with rows.each():
+        if kind in COMBINE:
+            rows.write_one(rows.fold(kind, rows.read))
+            return
+        first, again = rows.read_twice()
+        best = rows.fold(kind.removeprefix("arg"), first)
+
+        def candidate(count: Value, position: Value) -> Value:
+            value = again(count, position)
+            return (value.equals(best) | value.is_nan()).select(rows.positions(position), identity("min", INT64))
+
+        rows.write_one(rows.fold("min", candidate, INT64))
+
+
+def generate_scan(build: Build) -> None:
+    rows, kind = Rows(build, along=False, cost=4), build.anchor.attrs["kind"]
+    code, wide = rows.code, exact_type(kind, rows.dtype)
+    with rows.each():
+        total = code.variable(code.constant(identity(kind, wide), wide, rows.lanes))
+        with rows.elements() as (count, position):
+            total.value = COMBINE[kind](total.value, convert(rows.read(count, position), wide))
+            rows.write(position, convert(total.value, rows.dtype))
+
+
+def generate_softmax(build: Build) -> None:
+    rows = Rows(build, cost=4)
+    with rows.each():
+        first, again = rows.read_twice()
+        top = rows.fold("max", first)
+
+        def weight(count: Value, position: Value) -> Value:
+            return elementary.exp(again(count, position) - top)
+
+        if build.anchor.attrs["log"]:
+            shift = elementary.log(rows.fold("sum", weight))
+            with rows.elements() as (count, position):
+                rows.write(position, again(count, position) - top - shift)
+        else:
+            compute, recall = rows.kept(weight)
+            scale = 1.0 / rows.fold("sum", compute)
+            with rows.elements() as (count, position):
+                rows.write(position, recall(count, position) * scale)
+
+
+def generate_norm(build: Build) -> None:
+    rows, attrs = Rows(build, cost=3), build.anchor.attrs
+    length, eps = (rows.code.number(number, rows.dtype) for number in (rows.length, attrs["eps"]))
+    with rows.each():
+        first, again = rows.read_twice()
+        mean = rows.fold("sum", first) / length if attrs["center"] else None
+
+        def square(count: Value, position: Value) -> Value:
+            value = first(count, position) if mean is None else again(count, position) - mean
+            return value * value
+
+        scale = 1.0 / (rows.fold("sum", square) / length + eps).intrinsic("sqrt")
+        with rows.elements() as (count, position):
+            value = again(count, position)
+            rows.write(position, (value if mean is None else value - mean) * scale)

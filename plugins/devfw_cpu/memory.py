@@ -1,0 +1,54 @@
+"""Aligned host memory, on huge pages where that pays."""
+
+import math
+
+import numpy as np
+
+from devfw.ir.dtypes import UINT8, Array, DType
+
+CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+_SLAB_BYTES = 32 << 20
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def allocate(nbytes: int) -> Array:
+    """Uninitialised bytes. numpy asks Linux for huge pages for any block of 4 MiB, which spares TLB misses."""
+    alignment = _HUGE_PAGE if nbytes >= _HUGE_PAGE // 2 else CACHE_LINE
+    block = np.empty(round_up(nbytes, alignment) + alignment, UINT8)
+    start = -address_of(block) % alignment
+    return block[start : start + nbytes]
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    return allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
+class Slabs:
+    """Room for a model's weights, side by side, so that small ones share huge pages too."""
+
+    def __init__(self) -> None:
+        self._taken = 0
+        self._room = np.empty(0, UINT8)
+
+    def copy(self, array: Array) -> Array:
+        """A row-major copy of `array`."""
+        nbytes = round_up(array.nbytes, CACHE_LINE)
+        self._taken += nbytes
+        if nbytes > len(self._room):
+            self._room = allocate(max(nbytes, min(self._taken, _SLAB_BYTES)))
+        copy = self._room[: array.nbytes].view(array.dtype).reshape(array.shape)
+        self._room = self._room[nbytes:]
+        copy[...] = array
+        return copy

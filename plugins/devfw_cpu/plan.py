@@ -1,0 +1,154 @@
+"""A graph made ready to run: its steps linked to an arena and to packed weights, as one job for the pool."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from devfw import fusion
+from devfw.device_names import Device
+from devfw.errors import index_out_of_range
+from devfw.fusion import Buffer, Kernel
+from devfw.ir import Graph
+from devfw.ir.dtypes import INT64, Array
+from devfw.store import DeviceTensor, Store
+from devfw_cpu import memory
+from devfw_cpu.codegen.jit import Routine
+from devfw_cpu.compiler import CompiledStep, CpuPolicy, buffers_of, compile_kernel
+from devfw_cpu.host import Machine
+from devfw_cpu.kernels.step import Address, Fault, FaultCell, Packing, Parameter
+from devfw_cpu.pool import Call, Job
+
+
+class StateTensor(DeviceTensor):
+    """State between calls. Unlike an array that is lent for a call, it is the backend's own to update in place."""
+
+    def __init__(self, device: Device, value: Array) -> None:
+        super().__init__(device, value.shape, value.dtype)
+        self.array = memory.aligned_empty(value.shape, value.dtype)
+        self.array[...] = value
+
+    def numpy(self) -> Array:
+        return self.array.copy()
+
+
+@dataclass
+class _Weight:
+    """An entry of the store."""
+
+    array: Array
+
+
+class Placed(NamedTuple):
+    """A step, and the buffers that its slots stand for."""
+
+    step: CompiledStep
+    buffers: list[Buffer]
+    kernel: Kernel
+
+
+def _state_last(levels: list[list[Kernel]]) -> list[list[Kernel]]:
+    """Put off the copies into state until the end, so that a call which fails leaves the old values."""
+
+    def commits(kernel: Kernel) -> bool:
+        return kernel.anchor is None and kernel.writes[0].place.buffer.role == "state"
+
+    commits_last = [kernel for level in levels for kernel in level if commits(kernel)]
+    return [*([kernel for kernel in level if not commits(kernel)] for level in levels), commits_last]
+
+
+def _phases(levels: list[list[Kernel]], machine: Machine) -> list[list[Placed]]:
+    """A level's kernels run side by side: all their first steps, then all their second steps."""
+    phases = []
+    for level in levels:
+        chains = []
+        for kernel in level:
+            compiled = compile_kernel(kernel, machine)
+            buffers = buffers_of(kernel) + [Buffer("temporary", *workspace) for workspace in compiled.workspaces]
+            chains.append([Placed(step, buffers, kernel) for step in compiled.steps])
+        phases += [[placed for placed in phase if placed] for phase in itertools.zip_longest(*chains)]
+    return phases
+
+
+class Plan:
+    def __init__(self, graph: Graph, machine: Machine, device: Device, store: Store, *, fuse: bool) -> None:
+        schedule = fusion.schedule(graph, CpuPolicy(fusion=fuse))
+        self._device, self._store, self._slabs = device, store, memory.Slabs()
+        self._inputs, self._outputs = schedule.inputs, list(zip(schedule.outputs, graph.outputs, strict=True))
+        self.phases = _phases(_state_last(schedule.levels), machine)
+        used = [[buffer for placed in phase for buffer in placed.buffers] for phase in self.phases]
+        self._arena = fusion.plan_memory(used, memory.CACHE_LINE)
+        self._memory = memory.allocate(self._arena.size)
+        self._weights: list[_Weight] = []
+        self._faults: list[Fault] = []
+        self._external = {
+            buffer: number for number, buffer in enumerate(dict.fromkeys(self._inputs + schedule.outputs))
+        }
+        self._link(machine.threads)
+
+    def _link(self, threads: int) -> None:
+        steps = [placed for phase in self.phases for placed in phase]
+        starts = list(itertools.accumulate((len(placed.step.parameters) for placed in steps), initial=0))
+        self._parameters = np.zeros(starts[-1], INT64)
+        addresses = (memory.address_of(self._parameters) + 8 * start for start in starts)
+        self.calls = [
+            [Call(placed.step.routine.address, next(addresses), placed.step.tasks) for placed in phase]
+            for phase in self.phases
+        ]
+        self._job = Job(self.calls, threads, max((placed.step.scratch_bytes for placed in steps), default=0))
+        entries = [(parameter, placed.buffers) for placed in steps for parameter in placed.step.parameters]
+        self._parameters[:] = [self._resolve(parameter, buffers) for parameter, buffers in entries]
+        # The addresses of inputs, outputs and state are filled in for each call.
+        patches = [
+            (word, self._external[buffers[parameter.slot]], parameter.offset)
+            for word, (parameter, buffers) in enumerate(entries)
+            if isinstance(parameter, Address) and buffers[parameter.slot] in self._external
+        ]
+        self._patched, self._patch_sources, self._patch_offsets = np.array(patches, INT64).reshape(-1, 3).T.copy()
+
+    def _resolve(self, parameter: Parameter, buffers: list[Buffer]) -> int:
+        if isinstance(parameter, int):
+            return parameter
+        if isinstance(parameter, Address):
+            return self._address(buffers[parameter.slot], parameter.packing) + parameter.offset
+        if isinstance(parameter, Routine):
+            return parameter.address
+        if isinstance(parameter, Fault):
+            self._faults.append(parameter)
+            return len(self._faults)
+        return self._job.fault_address if isinstance(parameter, FaultCell) else memory.address_of(parameter)
+
+    def _address(self, buffer: Buffer, packing: Packing | None) -> int:
+        constant = buffer.constant
+        if constant is None:
+            offset = self._arena.offsets.get(buffer)
+            return 0 if offset is None else memory.address_of(self._memory) + offset
+
+        def make() -> _Weight:
+            # A constant that is read as it lies stays where it is, which may be in a mapped file.
+            return _Weight(
+                self._slabs.copy(packing.pack(constant)) if packing else np.ascontiguousarray(constant.value)
+            )
+
+        self._weights.append(self._store.get((constant.key, packing), make))
+        return memory.address_of(self._weights[-1].array)
+
+    def _take(self, buffer: Buffer, value: Array | DeviceTensor) -> Array | StateTensor:
+        if isinstance(value, StateTensor):
+            return value
+        array = np.asarray(value, order="C")
+        return StateTensor(self._device, array) if buffer.role == "state" else array
+
+    def run(self, inputs: Sequence[Array | DeviceTensor]) -> list[Array | DeviceTensor]:
+        values = {buffer: self._take(buffer, value) for buffer, value in zip(self._inputs, inputs, strict=True)}
+        for buffer, node in self._outputs:
+            if buffer not in values:
+                values[buffer] = np.empty(node.shape, node.dtype)
+        arrays = [value.array if isinstance(value, StateTensor) else value for value in values.values()]
+        addresses = np.array([memory.address_of(array) for array in arrays], INT64)
+        self._parameters[self._patched] = addresses[self._patch_sources] + self._patch_offsets
+        if fault := self._job.run():
+            raise index_out_of_range(*self._faults[fault - 1])
+        return [values[buffer] for buffer, _ in self._outputs]
