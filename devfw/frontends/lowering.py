@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import devfw.frontends.aten  # noqa: F401  (fills the table)
+import devfw.frontends.aten  # fills the table
+import devfw.frontends.pte.ops  # noqa: F401  (fills the table)
 from devfw.errors import Error, ProgramError, Unsupported
 from devfw.frontends.table import TABLE
 from devfw.ir import Node, ops

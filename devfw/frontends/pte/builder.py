@@ -1,0 +1,133 @@
+"""Collecting the calls of a method, and the weights that methods share."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from devfw.errors import InputError, ProgramError
+from devfw.frontends.binary import array_view
+from devfw.frontends.limits import MAX_CALLS
+from devfw.frontends.lowering import Scope
+from devfw.ir import Node, ops
+from devfw.ir.dtypes import Array, DType
+from devfw.program import Argument, Call, Ref, StateRef, WeightRef
+
+_HASH = re.compile(r"[0-9a-f]{64}$")
+
+
+class Weights:
+    """The constants of a file, each once however many methods and delegates use it."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+        self._names: dict[object, str] = {}
+
+    def add(self, key: object, array: Array) -> WeightRef:
+        """`key` identifies the bytes. It becomes the weight's name if a person could read it."""
+        identity = (key, array.dtype, array.size, array.flags.c_contiguous or (array.shape, array.strides))
+        if identity not in self._names:
+            name = key if isinstance(key, str) and not _HASH.search(key) else f"constant{len(self.arrays)}"
+            while name in self.arrays:
+                name += "'"
+            self._names[identity], self.arrays[name] = name, array
+        return WeightRef(self._names[identity])
+
+
+class Builder:
+    """Appends calls to a method.
+
+    Each call is lowered as it arrives, on the largest inputs that the file allows. That tells the lifting code every
+    tensor's type and rank, and lets it compare each result with what the file declares, so that a damaged file is
+    refused before anything is allocated for it.
+    """
+
+    def __init__(self, weights: Weights) -> None:
+        self.calls: list[Call] = []
+        self.label = ""
+        # For an integer that comes from a tensor's data: the value that it started as, and the size added since.
+        self.offsets: dict[Argument, tuple[Argument, Argument]] = {}
+        self._weights = weights
+        self._scope = Scope(weights.arrays, {})
+        self._ids = itertools.count()
+
+    def input(self, example: Node | float) -> Ref:
+        ref = Ref(next(self._ids))
+        self._scope.values[ref] = example
+        return ref
+
+    def state(self, name: str, array: Array) -> StateRef:
+        self._scope.values.setdefault(StateRef(name), ops.placeholder(array.shape, array.dtype))
+        return StateRef(name)
+
+    def weight(self, key: object, array: Array) -> Argument:
+        ref = self._weights.add(key, array)
+        return ref if self.node(ref).shape == array.shape else self.reshape(ref, array.shape)
+
+    def stored_weight(self, stored: tuple[object, memoryview], shape: Sequence[int], dtype: DType) -> Argument:
+        return self.weight(stored[0], array_view(stored[1], shape, dtype, "a delegate's constant"))
+
+    def call_for(self, count: int, op: str, *args: Argument) -> tuple[Ref, ...]:
+        """Append a call, and give its first `count` results."""
+        call = Call(op, args, tuple(itertools.islice(self._ids, count)), self.label)
+        if max(call.results, default=0) > MAX_CALLS:
+            raise ProgramError(f"a method is over the limit of {MAX_CALLS:,} calls")
+        try:
+            self._scope.lower([call])
+        except (InputError, ProgramError) as error:
+            raise ProgramError(f"the file is damaged: {error}") from error
+        self.calls.append(call)
+        return tuple(map(Ref, call.results))
+
+    def call(self, op: str, *args: Argument) -> Ref:
+        return self.call_for(1, op, *args)[0]
+
+    def is_newest(self, value: Argument) -> bool:
+        return bool(self.calls) and isinstance(value, Ref) and value.id in self.calls[-1].results
+
+    @contextmanager
+    def block(self) -> Iterator[list[Call]]:
+        """Collect calls apart from the method's own."""
+        outer, self.calls = self.calls, []
+        try:
+            yield self.calls
+        finally:
+            self.calls = outer
+
+    def example(self, value: Argument) -> Any:
+        """What `value` is for the largest inputs: a node, a number, or a tuple of them."""
+        return self._scope.resolve(value)
+
+    def node(self, value: Argument) -> Node:
+        if not isinstance(node := self.example(value), Node):
+            raise ProgramError(f"the file is damaged: {self.label or 'a method'} lacks a tensor that it needs")
+        return node
+
+    def check_size(self, value: Argument, sizes: Sequence[int], *, dynamic: bool) -> None:
+        node, declared = self.node(value), math.prod(sizes)
+        if node.size > declared or (node.size < declared and not dynamic):
+            raise ProgramError(
+                f"the file is damaged: {self.label} gives the shape {list(node.shape)}, but declares {list(sizes)}"
+            )
+
+    def cast(self, x: Argument, dtype: DType) -> Argument:
+        if self.node(x).dtype == dtype:
+            return x
+        return self.call("aten._to_copy.default", x, dtype, None, None, None, False, None)
+
+    def permute(self, x: Argument, axes: Sequence[int]) -> Argument:
+        return x if list(axes) == sorted(axes) else self.call("aten.permute.default", x, tuple(axes))
+
+    def reshape(self, x: Argument, sizes: Sequence[Argument]) -> Argument:
+        return self.call("aten.view.default", x, tuple(sizes))
+
+    def clamp(self, x: Argument, low: float | None, high: float | None) -> Argument:
+        if low is None and high is None:
+            return x
+        if low == 0 and high is None:
+            return self.call("aten.relu.default", x)
+        return self.call("aten.clamp.default", x, low, high)

@@ -1,0 +1,190 @@
+"""Lifting a graph that was lowered to ExecuTorch's Vulkan delegate. Its calls are ATen's and `et_vk`'s, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from devfw.errors import ProgramError
+from devfw.frontends.binary import Table, array_view, item
+from devfw.frontends.limits import tensor_bytes
+from devfw.frontends.pte import kernels, names, scalars
+from devfw.frontends.pte.builder import Builder
+from devfw.frontends.pte.container import DelegateBlob
+from devfw.frontends.pte.frame import Frame
+from devfw.frontends.pte.values import Indices, Tensor
+from devfw.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, Array, DType
+from devfw.program import Argument
+
+_TYPES = (BOOL, UINT8, INT8, INT32, FLOAT16, FLOAT32, FLOAT64, INT64)
+_SIZE = "sym_size.int"
+_SELECT_NUMBER = "et_vk.select_as_symint.default"
+_CACHED_ATTENTION = "sdpa_with_kv_cache.default"
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    dtype: DType
+    dims: tuple[int, ...]
+    constant: int
+
+
+class _SymInt:
+    """An integer that a call computes, or that comes in as an argument."""
+
+
+_Value: TypeAlias = _Tensor | _SymInt | Indices | tuple[float, ...] | str | float | None
+
+
+def _read_value(tag: int, table: Table) -> _Value:
+    match tag:
+        case 1:
+            return None
+        case 2:
+            return table.integer(0, "q")
+        case 3:
+            # The exporter stores 1 and 1.0 as one value, so an axis may arrive as a float. Results are cast anyway.
+            number = table.real(0, "d")
+            return int(number) if number.is_integer() and abs(number) < 2**31 else number
+        case 4:
+            return bool(table.integer(0, "?"))
+        case 5:
+            tensor = _Tensor(item(_TYPES, table.integer(0, "b"), "type"), table.numbers(1, "I"), table.integer(2, "i"))
+            tensor_bytes(tensor.dims, tensor.dtype)
+            return tensor
+        case 6 | 7 | 8:
+            return table.numbers(0, "qd?"[tag - 6])
+        case 9:
+            return Indices(table.numbers(0, "i"))
+        case 10:
+            return table.text(0)
+        case 11:
+            return _SymInt()
+    raise ProgramError(f"the file is damaged, or newer than devfw: a Vulkan value is of the unknown kind {tag}")
+
+
+def _functional(name: str) -> str:
+    """The exporter drops the namespace of the language-model operators."""
+    return names.functional(name if name.count(".") > 1 else f"llama.{name}")
+
+
+class VulkanGraph:
+    MAGIC = b"VH00"
+
+    def __init__(self, blob: DelegateBlob) -> None:
+        root = blob.root(b"VK00")
+        self.blob = blob
+        self.calls = [(entry.text(1), entry.numbers(2, "i")) for entry in root.tables(1)]
+        self.values = [_read_value(*entry.union(0)) for entry in root.tables(2)]
+        self.inputs, self.outputs, self.constants = root.numbers(3, "I"), root.numbers(4, "I"), root.tables(5)
+
+    def missing(self) -> set[str]:
+        special = {_SIZE, _SELECT_NUMBER, _CACHED_ATTENTION, *scalars.ON_SIZES}
+        return {name for name, _ in self.calls if name not in special and not kernels.is_known(_functional(name))}
+
+    def lift(self, builder: Builder, frame: Frame, args: Sequence[int]) -> None:
+        if len(args) < len(self.inputs) + len(self.outputs):
+            raise ProgramError(
+                f"{builder.label} gives a Vulkan graph too few arguments. Either the file is damaged, or the exporter "
+                "froze a buffer that the model updates, which it does when the whole update is lowered to Vulkan. "
+                "Export such a model for XNNPACK, or with no delegate."
+            )
+        _Lifter(self, builder, frame).run(args[: len(args) - len(self.outputs)], args[len(args) - len(self.outputs) :])
+
+
+class _Lifter:
+    def __init__(self, graph: VulkanGraph, builder: Builder, frame: Frame) -> None:
+        self._graph, self._builder, self._frame = graph, builder, frame
+        self._made: dict[int, Argument] = {}
+        self._dynamic = False
+
+    def run(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        builder, frame, label = self._builder, self._frame, self._builder.label
+        declared = [frame.declared(index) for index in (*inputs, *outputs)]
+        self._dynamic = any(not isinstance(value, Tensor) or value.dynamic for value in declared)
+        self._bind(inputs)
+        for position, (name, args) in enumerate(self._graph.calls):
+            builder.label = f"{label}, Vulkan call {position}"
+            if not args:
+                raise ProgramError(f"the file is damaged: {builder.label} has no result")
+            if name == _CACHED_ATTENTION:
+                self._lift_cached_attention(args)
+            else:
+                self._lift_call(name, [self._read(index) for index in args[:-1]], args[-1])
+        builder.label = label
+        for index, result in zip(outputs, [self._read(index) for index in self._graph.outputs], strict=True):
+            frame.write(index, result)
+
+    def _bind(self, arguments: Sequence[int]) -> None:
+        """The graph leaves out the inputs that it does not use, so pass over arguments that cannot be the next one."""
+        spare, remaining = len(arguments) - len(self._graph.inputs), iter(arguments)
+        for index in self._graph.inputs:
+            argument = next(remaining)
+            while spare and not self._matches(index, argument):
+                spare, argument = spare - 1, next(remaining)
+            self._write(index, self._frame.read(argument))
+
+    def _matches(self, index: int, argument: int) -> bool:
+        inner, outer = self._declared(index), self._frame.declared(argument)
+        if isinstance(inner, _Tensor) and isinstance(outer, Tensor):
+            return inner.dims == outer.sizes
+        return isinstance(inner, _SymInt) and not isinstance(outer, Tensor)
+
+    def _lift_call(self, name: str, args: list[Argument], out: int) -> None:
+        builder, declared = self._builder, self._declared(out)
+        if name == _SIZE:
+            self._write(out, builder.call(f"aten.{_SIZE}", *args))
+        elif name == _SELECT_NUMBER:
+            self._write(out, scalars.item(builder, builder.call("aten.select.int", *args)))
+        elif name in scalars.ON_SIZES:
+            self._write(out, scalars.compute(builder, name, args))
+        else:
+            outs = declared.items if isinstance(declared, Indices) else (out,)
+            results = kernels.lift(builder, _functional(name), args, [self._tensor(index).dtype for index in outs])
+            for index, result in zip(outs, results, strict=False):
+                self._write(index, result)
+
+    def _lift_cached_attention(self, args: Sequence[int]) -> None:
+        """The graph stores the two caches as constants, and updates them in place."""
+        memory, values = self._frame.memory, []
+        caches = [memory.add_state(self._array(self._tensor(index))[1]) for index in args[3:5]]
+        for position, index in enumerate(args[:-1]):
+            values.append(memory.read(caches[position - 3]) if position in (3, 4) else self._read(index))
+        result, *updated = kernels.cached_attention(self._builder, values)
+        for cache, value in zip(caches, updated, strict=True):
+            memory.write(cache, value)
+        self._write(args[-1], result)
+
+    def _array(self, tensor: _Tensor) -> tuple[object, Array]:
+        key, data = self._graph.blob.constant(item(self._graph.constants, tensor.constant, "Vulkan constant"))
+        return key, array_view(data, tensor.dims, tensor.dtype, "a delegate's constant")
+
+    def _declared(self, index: int) -> _Value:
+        return item(self._graph.values, index, "Vulkan value")
+
+    def _tensor(self, index: int) -> _Tensor:
+        if not isinstance(value := self._declared(index), _Tensor):
+            raise ProgramError(f"the file is damaged: {self._builder.label} needs value {index} to be a tensor")
+        return value
+
+    def _write(self, index: int, value: Argument) -> None:
+        declared, builder = self._declared(index), self._builder
+        if isinstance(declared, _Tensor) and 0 not in declared.dims:
+            builder.check_size(value, declared.dims, dynamic=self._dynamic)
+            # The delegate narrows int64 because its shaders lack it. Ours do not, so the model's own type stays.
+            if (builder.node(value).dtype, declared.dtype) != (INT64, INT32):
+                value = builder.cast(value, declared.dtype)
+        self._made[index] = value
+
+    def _read(self, index: int, *, listed: bool = False) -> Argument:
+        if index in self._made:
+            return self._made[index]
+        value = self._declared(index)
+        if isinstance(value, Indices) and not listed:
+            return tuple(self._read(member, listed=True) for member in value.items)
+        if isinstance(value, _Tensor) and value.constant >= 0:
+            return self._builder.weight(*self._array(value))
+        if isinstance(value, _Tensor | _SymInt | Indices):
+            raise ProgramError(f"the file is damaged: {self._builder.label} reads a value that nothing writes")
+        return value

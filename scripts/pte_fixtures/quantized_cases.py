@@ -1,0 +1,84 @@
+"""Each quantization scheme. The answers come from the quantized module, run eagerly."""
+
+import executorch.extension.pybindings.portable_lib  # isort: skip  (the next import needs it)
+import executorch.kernels.quantized  # noqa: F401  (defines the out-variants of the quantized operators)
+import torch
+import torch.nn.functional as F
+from executorch.backends.vulkan.quantizer import vulkan_quantizer
+from exporter import Case, ids, one, pt2e, torchao, xnnpack_pt2e
+from format_cases import MLP, Mobile
+from torch import nn
+from torchao.quantization import Int8DynamicActivationIntxWeightConfig, IntxWeightOnlyConfig, PerAxis, PerGroup
+
+# devfw leaves dynamically quantized activations in float, so it differs from eager by their rounding noise.
+DYNAMIC_TOLERANCE = 3e-2
+# One step of an int8 activation, which a sum in another order may cross.
+STATIC_TOLERANCE = 4e-2
+
+
+class Linears(nn.Module):
+    """two linear layers"""
+
+    def __init__(self, width=64, outputs=7):
+        super().__init__()
+        self.first, self.second = nn.Linear(width, 32), nn.Linear(32, outputs, bias=False)
+
+    def forward(self, x):
+        return self.second(self.first(x).relu())
+
+
+class Tokens(nn.Sequential):
+    """an embedding and a linear layer"""
+
+    def __init__(self):
+        super().__init__(nn.Embedding(24, 64), nn.Linear(64, 8))
+
+
+class Convolutions(nn.Module):
+    """plain, depthwise, pointwise and transposed convolutions, a residual sum and a linear layer"""
+
+    def __init__(self):
+        super().__init__()
+        self.plain, self.depthwise = nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(8, 8, 3, padding=1, groups=8)
+        self.pointwise, self.up, self.linear = nn.Conv2d(8, 8, 1), nn.ConvTranspose2d(8, 4, 2, 2), nn.Linear(12, 6)
+
+    def forward(self, x):
+        x = F.relu(self.plain(x))
+        return self.linear(self.up(x + self.pointwise(self.depthwise(x)))) * 0.25
+
+
+def vulkan_weights(bits):
+    config = vulkan_quantizer.get_symmetric_quantization_config(is_dynamic=False, weight_bits=bits)
+    return pt2e(lambda: vulkan_quantizer.VulkanQuantizer().set_global(config))
+
+
+def cases():
+    rows, image = one((2, 3, 64)), one((1, 3, 5, 6))
+    static = {"tolerance": STATIC_TOLERANCE}
+    dynamic = {"tolerance": DYNAMIC_TOLERANCE}
+    per_channel = xnnpack_pt2e(is_per_channel=True)
+    yield Case("pertensor_xnnpack", MLP, one((2, 16)), "xnnpack", quantize=xnnpack_pt2e(is_per_channel=False), **static)
+    yield Case("mobile_int8", Mobile, one((1, 8, 6, 6)), "xnnpack", quantize=per_channel, **static)
+    for lowering in ("xnnpack", "vulkan", "portable"):
+        yield Case(f"static_{lowering}", Convolutions, image, lowering, quantize=per_channel, **static)
+
+    dynamic_int8 = xnnpack_pt2e(is_per_channel=True, is_dynamic=True)
+    dynamic_int4 = xnnpack_pt2e(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weight_qmax=7)
+    yield Case("dynamic8_xnnpack", Linears, rows, "xnnpack", quantize=dynamic_int8, **dynamic)
+    yield Case("dynamic8_portable", Linears, rows, "portable", quantize=dynamic_int8, **dynamic)
+    yield Case("dynamic4_xnnpack", lambda: Linears(33), one((2, 33)), "xnnpack", quantize=dynamic_int4, **dynamic)
+    yield Case("dynamicconv_xnnpack", lambda: nn.Conv2d(3, 4, 3), image, "xnnpack", quantize=dynamic_int8, **dynamic)
+
+    groups = Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4, weight_granularity=PerGroup(32))
+    grouped = {"quantize": torchao((groups, nn.Linear)), **dynamic}
+    yield Case("groups_xnnpack", Linears, rows, "xnnpack", **grouped)
+    yield Case("groups_vulkan", lambda: Linears(outputs=8), rows, "vulkan", **grouped)
+
+    int4 = IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=PerGroup(32))
+    int8 = IntxWeightOnlyConfig(weight_dtype=torch.int8, granularity=PerAxis(0))
+    yield Case("weights4_vulkan", Tokens, ids(24, 5), "vulkan", quantize=torchao((int4, nn.Linear | nn.Embedding)))
+    fusing = {"do_quant_fusion_and_const_prop": True}
+    for bits, config in ((4, int4), (8, int8)):
+        embedding = torchao((config, nn.Embedding))
+        yield Case(f"embedding{bits}_xnnpack", Tokens, ids(24, 5), "xnnpack", quantize=embedding, backend_config=fusing)
+        yield Case(f"channels{bits}_vulkan", Linears, one((3, 64)), "vulkan", quantize=vulkan_weights(bits))
