@@ -1,0 +1,23 @@
+"""Recognising softmax, norms and attention where a model or an exporter has spelled them out.
+
+The patterns compare nodes by identity, so equal subexpressions must have been merged before.
+"""
+
+from devfw.ir import Graph, Node, ops
+from devfw.passes.patterns import attention, rows
+
+
+def recognize(graph: Graph) -> Graph:
+    outputs = set(graph.outputs)
+    shared: set[Node] = set()  # The new nodes that more than one reader needs.
+
+    def rule(old: Node, inputs: tuple[Node, ...]) -> Node:
+        node = ops.rebuild(old, inputs)
+        for whole in (rows.softmax(node), rows.norm(node), attention.recognized(node, shared)):
+            if whole is not None:
+                node = whole
+        if len(graph.users[old]) + (old in outputs) > 1:
+            shared.add(node)
+        return node
+
+    return graph.rewrite(rule)
