@@ -1,6 +1,9 @@
 """The `device` fixture, the `slow` marker, and an environment that the developer's own settings cannot reach."""
 
 import os
+import subprocess
+import sys
+import textwrap
 
 import pytest
 
@@ -68,3 +71,23 @@ def register():
     yield add
     for name in names:
         registry.unregister_backend(name)
+
+
+@pytest.fixture
+def python(pytestconfig):
+    """`python(script)` or `python("-m", ...)` runs a fresh interpreter, checks its exit status, and gives the result."""
+
+    def run(*args, status=0):
+        arguments = ["-c", textwrap.dedent(args[0])] if len(args) == 1 and isinstance(args[0], str) else args
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(pytestconfig.rootpath)]))
+        finished = subprocess.run(
+            [sys.executable, *arguments],
+            env=os.environ | {"PYTHONPATH": path},
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert finished.returncode == status, finished.stdout + finished.stderr
+        return finished
+
+    return run

@@ -30,16 +30,16 @@ def snapshot(tensor: torch.Tensor) -> Array:
         raise Unsupported("only dense tensors that hold data are supported, not meta or sparse ones")
     array = np.empty(tuple(tensor.shape), numpy_type(tensor.dtype))
     if array.size:
-        _tensor_over(array).copy_(tensor.detach())
+        tensor_over(array).copy_(tensor.detach())
     return array
 
 
 def tensor_from(array: Array) -> torch.Tensor:
     """A copy that shares nothing with `array`."""
-    return _tensor_over(np.array(array, order="C"))
+    return tensor_over(np.array(array, order="C"))
 
 
-def _tensor_over(array: Array) -> torch.Tensor:
+def tensor_over(array: Array) -> torch.Tensor:
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from devfw.errors import InputError, Unsupported
+from devfw import progress
+from devfw.errors import InputError
 from devfw.program import Path, Program
+from devfw.runtime import tensors
 from devfw.runtime.model import Model
 from devfw.runtime.placement import Request
 
@@ -18,11 +18,11 @@ def export(
     module: Any, args: Any, kwargs: Mapping[str, Any] | None = None, *, dynamic_shapes: Any = None, **settings: Any
 ) -> Program:
     """Trace a torch module on example inputs into a portable Program, with a snapshot of its weights."""
-    if "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
-        raise Unsupported("exporting a module needs PyTorch. Install devfw with its extra `torch`.")
+    tensors.require_torch("exporting a module needs PyTorch. ")
     from devfw.frontends import torch_export
 
-    return torch_export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **settings)
+    with progress.task("Exporting the model"):
+        return torch_export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **settings)
 
 
 def compile(

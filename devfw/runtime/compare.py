@@ -41,3 +41,14 @@ def mismatch(actual: Array, expected: Array, tolerance: float, floor: float | No
         f"{np.count_nonzero(wrong)} of {expected.size} elements differ; "
         f"the first, at {list(first)}, is {actual[first]} and should be {expected[first]}"
     )
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """The L2 norm of the difference over that of `expected`. It is infinite if a NaN or an infinity differs."""
+    with np.errstate(all="ignore"):
+        actual, expected = np.asarray(actual, FLOAT64), np.asarray(expected, FLOAT64)
+        finite = np.isfinite(actual) & np.isfinite(expected)
+        if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+            return np.inf
+        difference = np.linalg.norm(actual[finite] - expected[finite])
+        return float(difference and difference / np.linalg.norm(expected[finite]))

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import importlib.util
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from devfw.errors import Error, ProgramError, Unsupported
+from devfw.errors import Error, ProgramError
 from devfw.program import Argument, Call, Method, Ref, StateRef, WeightRef
 from devfw.runtime import stages, tensors
+from devfw.runtime.check import CheckReport, check
 from devfw.runtime.fallbacks import Fallback, refusal, summary
 from devfw.runtime.plan import Watcher
 from devfw.runtime.session import Session
@@ -53,6 +52,10 @@ class ReadyMethod:
             [tensors.HostTensor(device, result) if isinstance(result, np.ndarray) else result for result in results]
         )
 
+    def check(self, /, *args: Any, **kwargs: Any) -> CheckReport:
+        """Compare a call with the reference, op by op."""
+        return check(self, args, kwargs)
+
     def __repr__(self) -> str:
         return f"<devfw method {self.name!r} on {self._session.placement.site.target.device}>"
 
@@ -60,8 +63,7 @@ class ReadyMethod:
         values, like = self._signature.bind(args, kwargs)
         results = self._run(values)
         if like is not None or self._always_gives_torch:
-            device = None if like is None or like.is_cpu else like.device
-            results = [tensors.to_torch(item, device) if isinstance(item, np.ndarray) else item for item in results]
+            results = tensors.to_torch(results, like)
         return self._signature.structured(results)
 
     def _run(self, values: list[Any], on_device: bool = False, watch: Watcher | None = None) -> list[Any]:
@@ -107,13 +109,14 @@ class ReadyMethod:
         A stage that follows a call in torch, or that takes Python numbers, has to wait for real values.
         """
         placement = self._session.placement
-        if self._host_fallbacks and placement.strict:
-            raise refusal(self._host_fallbacks, placement.site.target.device)
-        if self._host_fallbacks and "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
-            raise Unsupported(
-                f"the model needs PyTorch, which is not installed:\n{summary(self._host_fallbacks)}\n"
-                "Install devfw with its extra `torch`."
-            )
+        if self._host_fallbacks:
+            if placement.strict:
+                raise refusal(self._host_fallbacks, placement.site.target.device)
+            tensors.require_torch(f"part of this model runs only in PyTorch:\n{summary(self._host_fallbacks)}\n")
+            from devfw.frontends.torch_host import find_op
+
+            for fallback in self._host_fallbacks:
+                find_op(fallback.op.rpartition(":")[2])  # What compiles must run, so a missing op is refused now.
         if any(spec.scalar for spec in self._method.inputs):
             return self._host_fallbacks
         device = placement.site.target.device

@@ -9,6 +9,7 @@ from devfw.device_names import Device
 from devfw.errors import Error, InputError
 from devfw.program import Program
 from devfw.runtime import fallbacks
+from devfw.runtime.check import CheckReport
 from devfw.runtime.explain import explain
 from devfw.runtime.method import ReadyMethod
 from devfw.runtime.placement import Placement
@@ -51,6 +52,10 @@ class Model:
     def on_device(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call whose outputs are `DeviceTensor`s, which any model takes as inputs."""
         return self.method().on_device(*args, **kwargs)
+
+    def check(self, /, *args: Any, **kwargs: Any) -> CheckReport:
+        """Compare a call with the reference, op by op. The report names the first op that departs. State is kept."""
+        return self.method().check(*args, **kwargs)
 
     def method(self, name: str | None = None) -> ReadyMethod:
         """The method of that name, or else the one that calling the model runs."""

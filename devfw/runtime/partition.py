@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from devfw.ir import Graph, Node, opset
+from devfw.ir import Graph, Node, ops, opset
 from devfw.runtime.placement import Site
 
 
@@ -59,3 +59,16 @@ def _from_the_end(sites: Mapping[Node, Site], last: Site) -> list[Group]:
                     ready[sites[operand]].append(operand)
         groups.append(Group(site, sorted(members, key=lambda node: node.serial)))
     return groups[::-1]
+
+
+def subgraph(
+    nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node], state: Mapping[str, tuple[int, int]]
+) -> Graph:
+    """`nodes` as a graph of their own, in which what other partitions compute is an input."""
+    twins = {node: ops.placeholder(node.shape, node.dtype) for node in inputs if node.op != "input"}
+    for node in nodes:
+        if any(operand in twins for operand in node.inputs):
+            operands = tuple(twins.get(operand, operand) for operand in node.inputs)
+            twins[node] = Node(node.op, operands, node.attrs, node.shape, node.dtype)
+            twins[node].source = node.source
+    return Graph([twins.get(node, node) for node in inputs], [twins.get(node, node) for node in outputs], state)

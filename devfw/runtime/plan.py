@@ -141,7 +141,7 @@ class _Builder:
         outputs = [node for node in group.nodes if node in wanted or not members.issuperset(self._graph.users[node])]
         positions = {node: position for position, node in enumerate(inputs)}
         state = {name: (positions[self._old[name]], position) for position, name in enumerate(kept, len(outputs))}
-        handle = Handle(group.site, _subgraph(group.nodes, inputs, [*outputs, *kept.values()], state))
+        handle = Handle(group.site, partition.subgraph(group.nodes, inputs, [*outputs, *kept.values()], state))
 
         self._slots.update({node: self._new_slot() for node in outputs})
         self._kept.update({name: self._new_slot() for name in kept})
@@ -186,16 +186,3 @@ class _Builder:
         results = [claim(node) for node in self._results]
         commits = [(name, *claim(new)) for name, new in self._updates.items() if name not in self._kept]
         return results, commits + [(name, slot, False) for name, slot in self._kept.items()]
-
-
-def _subgraph(
-    nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node], state: Mapping[str, tuple[int, int]]
-) -> Graph:
-    """`nodes` as a graph of their own, in which what other partitions compute is an input."""
-    twins = {node: ops.placeholder(node.shape, node.dtype) for node in inputs if node.op != "input"}
-    for node in nodes:
-        if any(operand in twins for operand in node.inputs):
-            operands = tuple(twins.get(operand, operand) for operand in node.inputs)
-            twins[node] = Node(node.op, operands, node.attrs, node.shape, node.dtype)
-            twins[node].source = node.source
-    return Graph([twins.get(node, node) for node in inputs], [twins.get(node, node) for node in outputs], state)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from devfw import progress
 from devfw.errors import InputError, OutOfMemory, ProgramError
 from devfw.frontends.lowering import Scope
 from devfw.ir import Graph, Node, dtypes, ops
@@ -108,11 +109,14 @@ class StageRunner:
     def prepare(self, values: Sequence[Any]) -> Specialized:
         """Make the plan for inputs like `values`."""
         session, start = self._session, time.perf_counter()
+        device = session.placement.site.target.device
         try:
-            specialized = session.add_plan(self.plans, _key(values), lambda: Specialized(self.stage, values, session))
+            with progress.task(f"Compiling for {device}"):
+                specialized = session.add_plan(
+                    self.plans, _key(values), lambda: Specialized(self.stage, values, session)
+                )
         except MemoryError as error:
             raise OutOfMemory("the host ran out of memory while preparing the model. Try smaller inputs.") from error
-        device = session.placement.site.target.device
         _log.info("prepared (%s) on %s in %.2f s", specialized.inputs, device, time.perf_counter() - start)
         return specialized
 

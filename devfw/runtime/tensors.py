@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from typing import Any
 
 import numpy as np
 
 from devfw.device_names import Device
-from devfw.ir.dtypes import BFLOAT16, INT16, Array
+from devfw.errors import Unsupported
+from devfw.ir.dtypes import BFLOAT16, Array
 from devfw.store import DeviceTensor
 
 
@@ -21,6 +23,11 @@ class HostTensor(DeviceTensor):
 
     def numpy(self) -> Array:
         return self.array.copy()
+
+
+def require_torch(problem: str) -> None:
+    if sys.modules.get("torch") is None and importlib.util.find_spec("torch") is None:
+        raise Unsupported(f"{problem}PyTorch is not installed: install it, or devfw with its extra `torch`.")
 
 
 def is_torch_tensor(value: object) -> bool:
@@ -43,14 +50,13 @@ def from_torch(tensor: Any) -> Array:
     return plain(tensor.numpy(force=True))
 
 
-def to_torch(array: Array, device: Any = None) -> Any:
-    """A tensor on the torch device `device`, or else one that shares the array's memory."""
-    torch = sys.modules["torch"]
-    if array.dtype == BFLOAT16:
-        tensor = torch.from_numpy(array.view(INT16)).view(torch.bfloat16)
-    else:
-        tensor = torch.from_numpy(array)
-    return tensor if device is None else tensor.to(device)
+def to_torch(results: list[Any], like: Any) -> list[Any]:
+    """`results`, with each array as a tensor on the device of the tensor `like`. On the CPU they share their memory."""
+    from devfw.frontends.torch_values import tensor_over
+
+    if like is None or like.is_cpu:
+        return [tensor_over(item) if isinstance(item, np.ndarray) else item for item in results]
+    return [tensor_over(item).to(like.device) if isinstance(item, np.ndarray) else item for item in results]
 
 
 def on_host(value: Any) -> Any:
