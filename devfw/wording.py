@@ -24,3 +24,10 @@ def counted(count: int, noun: str) -> str:
 def printable(text: object) -> str:
     """`text` with control characters spelled out, so that a name from a file cannot steer a terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in str(text))
+
+
+def size_in_bytes(count: int) -> str:
+    for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return counted(count, "byte")

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import devfw
-from devfw.cli import devices
+from devfw.cli import convert, devices, inspect, run
 from devfw.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -62,6 +62,9 @@ def _options(
             logging.getLogger(name).setLevel(logging.INFO if verbose == 1 else logging.DEBUG)
 
 
+_register("run", run.run)
+_register("inspect", inspect.inspect)
+_register("convert", convert.convert)
 _register("devices", devices.devices)
 
 

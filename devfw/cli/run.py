@@ -1,0 +1,90 @@
+"""`devfw run`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import devfw
+from devfw.cli.arguments import DataPaths, ModelPath, refuse_to_overwrite
+from devfw.cli.inputs import flat_method, inputs_from_files, random_inputs
+from devfw.frontends.atomic import replacing
+from devfw.ir.dtypes import BFLOAT16, FLOAT32, Array
+from devfw.wording import printable
+
+_SHOWN_WHOLE = 32
+
+
+def run(
+    model: ModelPath,
+    more_inputs: Annotated[list[Path] | None, typer.Argument(metavar="", hidden=True, readable=False)] = None,
+    device: Annotated[str | None, typer.Option(help="Such as vulkan:0 or cpu. By default, the best one.")] = None,
+    precision: Annotated[str | None, typer.Option(help="native, fp32 or fp16.")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail rather than fall back to another device.")] = False,
+    method: Annotated[str | None, typer.Option(help="By default forward, or the only one.")] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--input",
+            metavar="FILE...",
+            readable=False,
+            help="An .npz of arrays named as the inputs or in0, in1..., or an .npy for each input. By default, random.",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", readable=False, help="An .npz to write, with out0, out1...")
+    ] = None,
+    data: DataPaths = None,
+) -> None:
+    """Run a model once, and show or save its outputs."""
+    if more_inputs and not inputs:
+        raise devfw.InputError(f"give one model, and name input files with --input: what is {more_inputs[0]}?")
+    paths = [*(inputs or ()), *(more_inputs or ())]
+    if output:
+        refuse_to_overwrite(output, [model, *paths, *(data or ())])
+    program, chosen = flat_method(devfw.Program.read(model, data), method)
+    values = inputs_from_files(chosen, paths) if paths else random_inputs(chosen)
+    with devfw.compile(program, device=device, precision=precision, strict=strict or None) as ready:
+        results = {f"out{position}": _saveable(result) for position, result in enumerate(ready(*values))}
+        if output:
+            _save(output, results)
+        print(printable(f"Ran {chosen.name} on {ready.target}."))
+    if values and not paths:
+        print("No --input was given, so the inputs are random (seed 0).")
+    shown = [(spec.name, _saveable(value)) for spec, value in zip(chosen.inputs, values, strict=True)]
+    for name, array in [*shown, *results.items()]:
+        print(printable(f"{name}: {_describe(array)}"))
+    if output:
+        print(printable(f"Wrote {output}."))
+
+
+def _saveable(value: Any) -> Array:
+    """numpy's files have no bfloat16, and float32 holds every value of it."""
+    array = np.asarray(value)
+    return array.astype(FLOAT32) if array.dtype == BFLOAT16 else array
+
+
+def _save(path: Path, arrays: Mapping[str, Any]) -> None:
+    with replacing(path) as file:
+        np.savez(file, **arrays)
+
+
+def _describe(array: Array) -> str:
+    if array.dtype.kind == "U":
+        return repr(array.item())
+    heading = f"{array.dtype}{list(array.shape)}"
+    if array.size <= _SHOWN_WHOLE or array.dtype.kind == "c":
+        values = np.array2string(array, max_line_width=100, precision=4, suppress_small=True, threshold=_SHOWN_WHOLE)
+        return f"{heading} =\n{values}" if "\n" in values else f"{heading} = {values}"
+    with np.errstate(all="ignore"):
+        summary = f"{heading}, from {float(array.min()):.4g} to {float(array.max()):.4g}"
+        summary += f", mean {array.mean(dtype=np.float64):.4g}"
+    if array.dtype.kind == "f" and math.prod(array.shape[:-1]) == 1:  # Likely the scores of classes.
+        top = np.argsort(-array.ravel(), kind="stable")[:5]
+        summary += "; largest at " + ", ".join(f"{at} ({array.flat[at]:.4g})" for at in top)
+    return summary
