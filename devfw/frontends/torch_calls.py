@@ -16,7 +16,7 @@ from devfw.frontends.table import TABLE
 from devfw.frontends.torch_functional import is_check, named_arguments, out_of_place_name, storage_of, tensors_of
 from devfw.frontends.torch_values import numpy_type
 from devfw.ir import dtypes
-from devfw.program import Argument, Block, Call, Ref
+from devfw.program import Argument, Block, Call, Ref, WeightRef
 
 ROOT = "_devfw_root"  # The attribute under which the module being exported holds the user's.
 
@@ -73,7 +73,9 @@ def _host_cause(node: torch.fx.Node) -> str | None:
         return "type"
     if draws_random_numbers(node):
         return "random"
-    return "data-dependent" if node.meta.get("unbacked_bindings") or _reads_a_mask(node) else None
+    # Tracing also gives a new symbol to a size that it merely cannot simplify, but that a lowering will know.
+    unknown = node.meta.get("unbacked_bindings") and (str(node.target) not in TABLE or "one_hot" in str(node.target))
+    return "data-dependent" if unknown or _reads_a_mask(node) else None
 
 
 def _label(node: torch.fx.Node) -> str:
@@ -84,11 +86,15 @@ def _label(node: torch.fx.Node) -> str:
 
 
 class CallWriter:
-    """Writes the calls of one method, or of one branch. Results are numbered from `numbers`."""
+    """Writes the calls of one method, or of one branch. Results are numbered from `numbers`.
 
-    def __init__(self, numbers: Iterator[int], symbols: dict[sympy.Symbol, Argument] | None = None) -> None:
+    `symbols` gives the value of each symbolic size. `constants` collects the tensors that a graph holds itself.
+    """
+
+    def __init__(self, numbers: Iterator[int], constants: dict[str, torch.Tensor]) -> None:
         self.calls: list[Call] = []
-        self.symbols = symbols or {}
+        self.symbols: dict[sympy.Symbol, Argument] = {}
+        self._constants = constants
         self._numbers = numbers
         self._values: dict[torch.fx.Node, Any] = {}
 
@@ -119,10 +125,17 @@ class CallWriter:
         self._values.update(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
             if node.op == "get_attr":
-                self._values[node] = operator.attrgetter(node.target)(module)
+                self._values[node] = self._attribute(operator.attrgetter(node.target)(module))
             elif node.op == "call_function" and not is_check(node.target):
                 self._values[node] = self._call(node)
         return [self._argument(result) for result in pytree.tree_leaves(module.graph.output_node().args)]
+
+    def _attribute(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        name = f"constant {len(self._constants)}"
+        self._constants[name] = value
+        return WeightRef(name)
 
     def _emit_many(self, op: str, args: Sequence[Argument], count: int, label: str) -> tuple[Ref, ...]:
         results = tuple(itertools.islice(self._numbers, count))
@@ -213,7 +226,8 @@ class CallWriter:
         predicate, *branches, operands = self._argument(node.args)
         blocks = []
         for branch in branches:
-            writer = CallWriter(self._numbers, self.symbols)
+            writer = CallWriter(self._numbers, self._constants)
+            writer.symbols = self.symbols
             results = tuple(writer.write(branch, operands))
             blocks.append(Block(without_dead_calls(writer.calls, results), results))
             for call in blocks[-1].calls:

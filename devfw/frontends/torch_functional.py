@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._inductor import config as inductor_config
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
@@ -85,9 +86,14 @@ def quiet_torch() -> Iterator[None]:
         yield
 
 
+def plain_custom_ops() -> Any:
+    """A context in which a custom op that writes to its arguments is traced as giving new values for them."""
+    return inductor_config.patch(enable_auto_functionalized_v2=False)
+
+
 def functional(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """A second trace takes longer than the export did, so a graph that can do without it is left as it is."""
     if not _needs_tracing_again(exported.graph):
         return exported
-    with quiet_torch():
+    with quiet_torch(), plain_custom_ops():
         return exported.run_decompositions(dict(decompositions()))

@@ -12,7 +12,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from devfw.errors import Unsupported
 from devfw.frontends.torch_calls import ROOT, CallWriter, draws_random_numbers, references, without_dead_calls
 from devfw.frontends.torch_functional import functional, named_arguments
-from devfw.frontends.torch_signature import Sizes, check_sizes, is_variable, leaf_names, parameters_of, tree_of
+from devfw.frontends.torch_signature import InputSizes, Sizes, is_variable, leaf_names, parameters_of, tree_of
 from devfw.frontends.torch_values import numpy_type, snapshot
 from devfw.ir.dtypes import Array
 from devfw.program import Argument, Method, Program, Ref, StateRef, WeightRef
@@ -63,35 +63,35 @@ class _Tensors:
         return self._references[identity]
 
 
-def _traced(value: Any) -> Any:
-    return value.meta["val"] if isinstance(value, torch.fx.Node) else value
+def traced_value(value: Any) -> Any:
+    return value.meta.get("val") if isinstance(value, torch.fx.Node) else value
 
 
 def _method(name: str, exported: ExportedProgram, tensors: _Tensors, minimums: Mapping[str, int]) -> Method:
-    signature, sizes = exported.graph_signature, Sizes(exported, minimums)
+    signature, sizes = exported.graph_signature, Sizes(exported.range_constraints, minimums)
     bound: list[Argument] = []
     given: list[Any] = []
     numbers = itertools.count()
     for spec, node in zip(signature.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind == InputKind.USER_INPUT:
-            given.append(spec.arg.value if isinstance(spec.arg, ConstantArgument) else _traced(node))
+            given.append(spec.arg.value if isinstance(spec.arg, ConstantArgument) else traced_value(node))
             bound.append(Ref(next(numbers)) if is_variable(given[-1]) else given[-1])
         else:
             bound.append(None if spec.target is None else tensors.reference(exported, spec.target))
     parameters, inputs = parameters_of(exported, given), list(filter(is_variable, given))
     input_names = list(leaf_names(parameters))
 
-    writer = CallWriter(numbers)
-    check_sizes(writer, inputs, input_names)
+    writer = CallWriter(numbers, tensors.by_name)
+    InputSizes(writer, inputs, input_names).write_checks()
     written = writer.write(exported.graph_module, bound)
     returned, results, updates = [], [], {}
     for spec, value, result in zip(signature.output_specs, exported.graph.output_node().args[0], written, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
-            returned.append(spec.arg.value if isinstance(spec.arg, ConstantArgument) else _traced(value))
+            returned.append(spec.arg.value if isinstance(spec.arg, ConstantArgument) else traced_value(value))
             results += [result] if is_variable(returned[-1]) else []
         elif spec.target is not None:
             state = _stored_tensor(exported, spec.target)
-            updates[tensors.reference(exported, spec.target).name] = _fitted(writer, result, _traced(value), state)
+            updates[tensors.reference(exported, spec.target).name] = _fitted(writer, result, traced_value(value), state)
     returns = tree_of(exported.call_spec.out_spec, iter(returned))
     output_names = [path if path[:1].isalpha() else f"out{index}" for index, path in enumerate(leaf_names(returns))]
     return Method(
@@ -114,9 +114,9 @@ def _fitted(writer: CallWriter, result: Argument, traced: torch.Tensor, state: t
     return writer.emit("aten.copy.default", empty, result, False)
 
 
-def _warn_of_training(exported: ExportedProgram) -> None:
+def warn_of_training(traced: torch.fx.GraphModule) -> None:
     found = set()
-    graphs = [module.graph for module in exported.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    graphs = [module.graph for module in traced.modules() if isinstance(module, torch.fx.GraphModule)]
     for node in itertools.chain.from_iterable(graph.nodes for graph in graphs):
         if isinstance(node.target, torch._ops.OpOverload):
             named = named_arguments(node)
@@ -134,7 +134,7 @@ def _warn_of_training(exported: ExportedProgram) -> None:
 
 def program_of(methods: Mapping[str, ExportedProgram], minimums: Mapping[str, int]) -> Program:
     for exported in methods.values():
-        _warn_of_training(exported)
+        warn_of_training(exported.graph_module)
     methods = {name: functional(exported) for name, exported in methods.items()}
     tensors = _Tensors(methods)
     written = {name: _method(name, exported, tensors, minimums) for name, exported in methods.items()}

@@ -70,8 +70,8 @@ def parameters_of(exported: torch.export.ExportedProgram, values: Sequence[Any])
 class Sizes:
     """The sizes that vary between calls. `minimums` holds the lower bounds that the user declared, by name."""
 
-    def __init__(self, exported: torch.export.ExportedProgram, minimums: Mapping[str, int]) -> None:
-        self._ranges = exported.range_constraints
+    def __init__(self, ranges: Mapping[sympy.Expr, Any], minimums: Mapping[str, int]) -> None:
+        self._ranges = ranges
         self._minimums = minimums
 
     def spec(self, name: str, value: Any) -> Spec:
@@ -99,40 +99,53 @@ def _user_symbol(symbol: sympy.Symbol, shapes: Any) -> sympy.Symbol:
     return sympy.Symbol(next((name for name in names if name and name.isidentifier()), str(symbol)))
 
 
-def check_sizes(writer: CallWriter, inputs: Sequence[Any], names: Sequence[str]) -> None:
-    """Read each symbol off the inputs, and write checks of all that tracing assumed about them beyond their ranges."""
-    sizes: list[tuple[torch.SymInt, Argument, str]] = []
-    for position, (value, name) in enumerate(zip(inputs, names, strict=True)):
-        if isinstance(value, torch.SymInt):
-            sizes.append((value, Ref(position), name))
-        for axis, size in enumerate(getattr(value, "shape", ())):
-            if isinstance(size, torch.SymInt):
-                sizes.append((size, writer.emit("aten.sym_size.int", Ref(position), axis), f"{name}.shape[{axis}]"))
-    wording = {}
-    for size, actual, description in sorted(sizes, key=lambda entry: not entry[0].node.expr.is_Symbol):
-        expression = size.node.expr
-        if unknown := expression.free_symbols - writer.symbols.keys():
-            symbol = unknown.pop()  # torch allows only `slope * symbol + offset` for a symbol that no axis has alone.
-            offset, slope = int(expression.subs(symbol, 0)), int(expression.coeff(symbol))
-            writer.symbols[symbol] = writer.emit(
-                "operator.floordiv", writer.emit("operator.sub", actual, offset), slope
-            )
-            wording[symbol] = sympy.Symbol(description if expression.is_Symbol else "n")
-        if not expression.is_Symbol:
-            fits = writer.emit("operator.eq", actual, writer.size(expression))
-            writer.require(fits, f"{description} == {expression.xreplace(wording)}")
-    for guard in sizes[0][0].node.shape_env.guards if sizes else ():
-        condition = guard.expr.xreplace(sizes[0][0].node.shape_env.replacements)
-        if condition.free_symbols and condition.free_symbols <= writer.symbols.keys():
-            _check_guard(writer, condition, str(condition.xreplace(wording)))
+class InputSizes:
+    """The symbolic sizes of a method's inputs. Making this tells `writer` how to read each symbol off them."""
 
+    def __init__(self, writer: CallWriter, inputs: Sequence[Any], names: Sequence[str]) -> None:
+        self._writer = writer
+        self._sizes: list[tuple[torch.SymInt, Argument, str]] = []
+        for position, (value, name) in enumerate(zip(inputs, names, strict=True)):
+            if isinstance(value, torch.SymInt):
+                self._sizes.append((value, Ref(position), name))
+            for axis, size in enumerate(getattr(value, "shape", ())):
+                if isinstance(size, torch.SymInt):
+                    actual = writer.emit("aten.sym_size.int", Ref(position), axis)
+                    self._sizes.append((size, actual, f"{name}.shape[{axis}]"))
+        self._wording: dict[sympy.Symbol, sympy.Symbol] = {}
+        for size, actual, description in sorted(self._sizes, key=lambda entry: not entry[0].node.expr.is_Symbol):
+            self._bind(size.node.expr, actual, description)
 
-def _check_guard(writer: CallWriter, condition: sympy.Basic, message: str) -> None:
-    """Sizes of 0 and 1 are excused: most guards about them only concern strides."""
-    try:
-        holds = writer.size(condition)
-    except Unsupported:
-        return
-    for symbol in sorted(condition.free_symbols, key=str):
-        holds = writer.emit("operator.or_", holds, writer.emit("operator.lt", writer.symbols[symbol], 2))
-    writer.require(holds, message)
+    def _bind(self, expression: sympy.Expr, actual: Argument, description: str) -> None:
+        """Of a symbol that no axis has alone, torch allows only `slope * symbol + offset`."""
+        for symbol in expression.free_symbols - self._writer.symbols.keys():
+            if offset := expression.subs(symbol, 0):
+                actual = self._writer.emit("operator.sub", actual, self._writer.size(offset))
+            if (slope := expression.coeff(symbol)) != 1:
+                actual = self._writer.emit("operator.floordiv", actual, self._writer.size(slope))
+            self._writer.symbols[symbol] = actual
+            self._wording[symbol] = sympy.Symbol(description if expression.is_Symbol else "n")
+
+    def write_checks(self) -> None:
+        """Check all that tracing assumed about the sizes, beyond the ranges that a `Dim` states."""
+        writer = self._writer
+        for size, actual, description in self._sizes:
+            if not size.node.expr.is_Symbol:
+                fits = writer.emit("operator.eq", actual, writer.size(size))
+                writer.require(fits, f"{description} == {size.node.expr.xreplace(self._wording)}")
+        if self._sizes:
+            shapes = self._sizes[0][0].node.shape_env
+            for condition in dict.fromkeys(guard.expr.xreplace(shapes.replacements) for guard in shapes.guards):
+                if condition.free_symbols and condition.free_symbols <= writer.symbols.keys():
+                    self._write_guard(condition)
+
+    def _write_guard(self, condition: sympy.Basic) -> None:
+        """Sizes of 0 and 1 are excused, as they are in torch: most guards about them only concern strides."""
+        writer = self._writer
+        try:
+            holds = writer.size(condition)
+        except Unsupported:  # An indicator function of strides.
+            return
+        for symbol in sorted(condition.free_symbols, key=str):
+            holds = writer.emit("operator.or_", holds, writer.emit("operator.lt", writer.symbols[symbol], 2))
+        writer.require(holds, str(condition.xreplace(self._wording)))

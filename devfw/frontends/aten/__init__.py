@@ -4,12 +4,14 @@ A lowering follows torch's type promotion. On halves it computes in float32 and 
 gathers fuse into their neighbours, so lowerings use them freely and are sparing with reductions and joins.
 """
 
-from devfw.frontends.aten import (
+from devfw.frontends.aten import (  # noqa: F401
     activations,
     arithmetic,
+    bags,
     control,
     convolution,
     creation,
+    distances,
     indexing,
     joins,
     logic,
@@ -17,29 +19,12 @@ from devfw.frontends.aten import (
     ordering,
     pooling,
     products,
+    recurrent,
     reductions,
     resizing,
+    sampling,
     scatters,
+    special,
     transcendental,
     views,
 )
-
-__all__ = [
-    "activations",
-    "arithmetic",
-    "control",
-    "convolution",
-    "creation",
-    "indexing",
-    "joins",
-    "logic",
-    "normalization",
-    "ordering",
-    "pooling",
-    "products",
-    "reductions",
-    "resizing",
-    "scatters",
-    "transcendental",
-    "views",
-]

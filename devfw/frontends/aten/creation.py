@@ -7,6 +7,7 @@ import numpy as np
 
 from devfw.frontends.aten.common import Ints, Operand, along, aten, equal, iota, positions
 from devfw.frontends.aten.promotion import as_tensor, result_type
+from devfw.frontends.table import lowers
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOAT32, FLOATS, INT64, DType
 from devfw.ir.node import Scalar
@@ -17,6 +18,7 @@ def identity(x: Node, *_: object) -> Node:
     return x
 
 
+@lowers("prims.convert_element_type.default")
 @aten("_to_copy", "to.dtype", "to.dtype_layout")
 def to(x: Node, dtype: DType | None = None, *_: object) -> Node:
     return x if dtype is None else ops.cast(x, dtype)

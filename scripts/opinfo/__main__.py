@@ -1,0 +1,120 @@
+"""Run PyTorch's OpInfo samples through devfw, and write the support table. A wrong answer or a crash exits with 1."""
+
+import argparse
+import fnmatch
+import functools
+import multiprocessing
+import multiprocessing.connection
+import pickle
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import devfw
+from scripts.opinfo import report, samples
+
+_SECONDS_A_TASK = 300
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m scripts.opinfo", description=__doc__)
+    parser.add_argument("--devices", nargs="+", default=["vulkan:0", "cpu", "reference"])
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="names of entries, with wildcards")
+    parser.add_argument("--samples", type=int, default=4, help="how many samples of each entry")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the exported samples here, and reuse them")
+    parser.add_argument("--page", type=Path, help="write the support table to this Markdown file")
+    parser.add_argument("--verbose", action="store_true", help="also give the reason for each fallback and refusal")
+    return parser.parse_args()
+
+
+def _run_child(task: Callable[[], Any], answer: multiprocessing.connection.Connection) -> None:
+    signal.alarm(_SECONDS_A_TASK)
+    answer.send(task())
+
+
+def _isolated(tasks: Mapping[Any, Callable[[], Any]], workers: int) -> Iterator[tuple[Any, Any]]:
+    """Each task's result, from a process of its own, so that a driver's crash costs one entry."""
+    context, waiting = multiprocessing.get_context("fork"), list(reversed(tasks.items()))
+    running: dict[Any, tuple[Any, Any]] = {}
+    while waiting or running:
+        while waiting and len(running) < workers:
+            key, task = waiting.pop()
+            receiver, sender = context.Pipe(duplex=False)
+            running[receiver] = key, context.Process(target=_run_child, args=(task, sender))
+            running[receiver][1].start()
+            sender.close()
+        for receiver in multiprocessing.connection.wait(running):
+            key, process = running.pop(receiver)
+            try:
+                result = receiver.recv()
+            except EOFError:
+                process.join()
+                result = "crash", f"the process ended with status {process.exitcode}"
+            process.join()
+            yield key, result
+
+
+def _export(name: str, path: Path, options: argparse.Namespace) -> None:
+    exported = samples.exported_samples(name, getattr(torch, options.dtype), options.samples, options.seed)
+    path.write_bytes(pickle.dumps(exported))
+
+
+def _judge(name: str, path: Path, device: str) -> tuple[str, str]:
+    if not path.exists():
+        return "crash", "the export ended its process"
+    return samples.judge(name, pickle.loads(path.read_bytes()), device)
+
+
+def _describe(device: str) -> str:
+    return str(devfw.Target.from_device(device).attrs.get("name", device))
+
+
+def _survey(options: argparse.Namespace, folder: Path) -> report.Results:
+    names = samples.names_with(getattr(torch, options.dtype))
+    names = [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.only)]
+    paths = {name: folder / f"{name}-{options.dtype}-{options.samples}-{options.seed}.pickle" for name in names}
+    exports = {
+        name: functools.partial(_export, name, path, options) for name, path in paths.items() if not path.exists()
+    }
+    for done, _ in enumerate(_isolated(exports, options.workers), 1):
+        if sys.stderr.isatty():
+            print(f"exported {done} of {len(exports)}", end="\r", file=sys.stderr)
+    runs = {
+        (name, device): functools.partial(_judge, name, path, device)
+        for name, path in paths.items()
+        for device in options.devices
+    }
+    results: dict[str, dict[str, tuple[str, str]]] = {name: {} for name in names}
+    for (name, device), (verdict, reason) in _isolated(runs, options.workers):
+        results[name][device] = verdict, reason
+        if verdict in samples.FAULTS or (options.verbose and verdict != "device"):
+            print(f"{verdict}: {name} on {device}: {' '.join(reason.split())[:600]}", flush=True)
+    return results
+
+
+def main() -> int:
+    options = _options()
+    torch.set_num_threads(1)
+    # What one export imports, every child inherits. No driver is opened before a fork.
+    devfw.compile(lambda x: x.square(), (torch.ones(2),), device="reference").close()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        results = _survey(options, folder)
+    print(report.summary(results, options.devices))
+    if options.page:
+        described = {device: _describe(device) for device in options.devices}
+        options.page.write_text(report.page(results, described, options.dtype, options.samples))
+    return any(verdict in samples.FAULTS for outcomes in results.values() for verdict, _ in outcomes.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

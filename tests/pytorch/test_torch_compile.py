@@ -1,0 +1,185 @@
+"""`torch.compile(module, backend="devfw")`."""
+
+import gc
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import devfw
+from devfw import dynamo
+from tests.pytorch.checks import assert_same, eager
+
+pytestmark = pytest.mark.filterwarnings("error::devfw.FallbackWarning")
+
+
+@pytest.fixture(autouse=True)
+def models(monkeypatch):
+    """Every model that the backend compiles."""
+    made = []
+
+    def record(*args, **kwargs):
+        made.append(devfw.compile(*args, **kwargs))
+        return made[-1]
+
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    monkeypatch.setattr(dynamo, "compile", record)
+    return made
+
+
+def compiled(module, device="reference", dynamic=None, **options):
+    return torch.compile(
+        module, backend="devfw", dynamic=dynamic, options={"device": device, "strict": True, **options}
+    )
+
+
+def assert_agree(fast, module, *inputs):
+    assert_same(eager(fast, *inputs), eager(module, *inputs))
+
+
+def test_runs_on_the_chosen_device(device, models):
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 2)).eval()
+    assert_agree(compiled(module, device), module, torch.randn(2, 3, 4, 4))
+    assert [model.device for model in models] == [devfw.device(device)]
+
+
+@pytest.mark.slow
+def test_needs_no_import():
+    script = (
+        "import sys, torch; double = torch.compile(lambda x: x * 2, backend='devfw', options={'device': 'reference'});"
+        "assert double(torch.ones(2)).tolist() == [2, 2] and 'devfw_reference' in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_graph_breaks_on_data(models):
+    def branching(x):
+        y = x.sin()
+        return y * 2 if y.sum() > 0 else y - 1
+
+    fast = compiled(branching)
+    for value in (1.0, -1.0):
+        assert_agree(fast, branching, torch.full((3,), value))
+    assert len(models) == 3
+
+
+def test_new_shapes_and_numbers_reuse_one_program(models):
+    linear = nn.Linear(8, 8)
+
+    def attend(x, shift, factor):
+        heads = linear(x).view(x.shape[0], -1, 2, 4).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads) * factor + shift, x.shape[1] * 2
+
+    fast = compiled(attend, dynamic=True)
+    for batch, length in [(3, 5), (4, 7), (2, 9)]:
+        assert_agree(fast, attend, torch.randn(batch, length, 8), length + 10, 1 / length)
+    assert len(models) == 1
+    assert "1 attention" in models[0].explain()
+
+
+CHANGES = {
+    "in place": lambda layer: layer.weight.mul_(2),
+    "through data": lambda layer: layer.weight.data.mul_(2),
+    "through numpy": lambda layer: layer.weight.detach().numpy().fill(3),
+    "new data": lambda layer: setattr(layer.weight, "data", torch.randn(4, 4)),
+    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(4, 4))),
+    "state dict": lambda layer: layer.load_state_dict(nn.Linear(4, 4).state_dict()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_weights_are_never_stale(change):
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    first, second = compiled(layer), compiled(lambda x: layer(x) + 1)
+    for _ in range(2):
+        assert_agree(first, layer, x)
+        assert_same(eager(second, x), eager(layer, x) + 1)
+        eager(CHANGES[change], layer)
+
+
+def test_a_numpy_view_from_before_the_first_call_is_watched():
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    view, fast = layer.weight.detach().numpy(), compiled(layer)
+    assert_agree(fast, layer, x)
+    view[0, 0] = 9
+    assert_agree(fast, layer, x)
+
+
+def test_only_changes_compile_again_and_not_for_ever(models):
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    fast = compiled(layer)
+    for _ in range(3):
+        assert_agree(fast, layer, x)
+    assert len(models) == 1
+    for _ in range(8):
+        layer.bias.data += 1
+        assert_agree(fast, layer, x)
+    assert len(models) == 4
+
+
+def test_modules_that_share_a_graph_keep_their_own_weights(models):
+    fast, x = compiled(lambda layer, x: layer(x)), torch.randn(2, 4)
+    layers = [nn.Linear(4, 4) for _ in range(3)]
+    for layer in layers * 2:
+        assert_same(eager(fast, layer, x), eager(layer, x))
+    assert len(models) == 3
+
+
+def test_a_dead_module_frees_its_model(models):
+    fast, x = compiled(lambda layer, x: layer(x)), torch.randn(2, 4)
+    traced, later = nn.Linear(4, 4), nn.Linear(4, 4)
+    eager(fast, traced, x)
+    eager(fast, later, x)
+    model = weakref.ref(models.pop())
+    del later
+    gc.collect()
+    assert model() is None
+
+
+def test_mutations_aliases_and_strides_are_as_in_eager():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(()))
+
+        def forward(self, x):
+            self.count += 1
+            x.add_(self.count * torch.tensor([1.0, 2.0, 3.0]))
+            return x[0], (x * 2).t().sin()
+
+    module, x = Counter(), torch.zeros(2, 3)
+    fast = compiled(module)
+    eager(fast, x)
+    row, transposed = eager(fast, x)
+    assert module.count == 2
+    assert x.tolist() == [[3, 6, 9]] * 2
+    assert row.data_ptr() == x.data_ptr()
+    assert transposed.stride() == (1, 3)
+
+
+def test_gradients_come_from_torch_with_a_warning(models):
+    layer, x = nn.Linear(4, 1), torch.randn(2, 4)
+    with pytest.warns(devfw.FallbackWarning, match="gradients are needed"):
+        compiled(layer, strict=False)(x).sum().backward()
+    assert_same(layer.weight.grad, x.sum(0, keepdim=True))
+    assert not models
+    torch._dynamo.reset()
+    with pytest.raises(devfw.Unsupported, match=r"torch\.no_grad"):
+        compiled(layer)(x)
+
+
+def test_training_mode_is_reported_and_still_right():
+    module, twin, x = nn.BatchNorm1d(3), nn.BatchNorm1d(3), torch.randn(5, 3)
+    with pytest.warns(UserWarning, match="batch norm in training mode"):
+        assert_same(eager(compiled(module), x), eager(twin, x))
+    assert_same(module.state_dict(), twin.state_dict())
+
+
+def test_a_wrong_option_is_a_devfw_error():
+    with pytest.raises(devfw.DeviceError, match="vulkan"):
+        eager(compiled(lambda x: x + 1, "vulcan"), torch.ones(1))
