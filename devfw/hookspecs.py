@@ -8,8 +8,8 @@ not devfw's is refused. One whose `OPSET_VERSION` is behind `devfw.ir.opset.VERS
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pluggy
 
@@ -71,3 +71,27 @@ def supports(node: Node, target: Target, options: Any) -> bool | str:
 @hookspec(firstresult=True)
 def options_model() -> type[BaseModel]:
     """The pydantic model of `[backends.NAME]` in the config, and of `options=`. Default: there are no options."""
+
+
+class KernelTime(NamedTuple):
+    """One kernel of a profile. `sources` are the `Node.source`s that it computes, and `nbytes` is its memory traffic."""
+
+    name: str
+    seconds: float
+    sources: tuple[str, ...] = ()
+    flops: int = 0
+    nbytes: int = 0
+    detail: str = ""
+
+
+@hookspec(firstresult=True)
+def profile(handle: Any, inputs: Sequence[Array]) -> Sequence[KernelTime]:
+    """Time each kernel of a call with these inputs, in order, for `devfw profile`. Default: the call is timed whole."""
+
+
+@hookspec(firstresult=True)
+def tune(handle: Any, inputs: Sequence[Array], report: Callable[[int, int], None]) -> None:
+    """Measure other ways to run the handle's kernels, and remember the best for later `init`s, for `devfw tune`.
+
+    Call `report(done, total)` along the way. Default: there is nothing to tune.
+    """

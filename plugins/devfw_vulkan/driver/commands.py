@@ -1,0 +1,112 @@
+"""Recording commands, submitting them and waiting for them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from devfw_vulkan.driver import api
+from devfw_vulkan.driver.api import NULL, ffi, vk
+from devfw_vulkan.driver.device import LogicalDevice
+from devfw_vulkan.driver.memory import Region
+
+SHADER = (vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_ACCESS_SHADER_WRITE_BIT, vk.VK_ACCESS_SHADER_READ_BIT)
+COPY = (vk.VK_PIPELINE_STAGE_TRANSFER_BIT, vk.VK_ACCESS_TRANSFER_WRITE_BIT, vk.VK_ACCESS_TRANSFER_READ_BIT)
+HOST = (vk.VK_PIPELINE_STAGE_HOST_BIT, 0, vk.VK_ACCESS_HOST_READ_BIT)
+Stage = tuple[int, int, int]  # The pipeline stage, and how it writes and reads.
+
+_POLL_SECONDS = 0.005  # Sleeping on a fence wakes some 30 microseconds late, which matters to work shorter than this.
+_SLEEP_NANOSECONDS = 50_000_000  # Python sees Ctrl-C between sleeps.
+
+
+def either(*stages: Stage) -> Stage:
+    return (sum(stage[0] for stage in stages), sum(stage[1] for stage in stages), sum(stage[2] for stage in stages))
+
+
+class Commands:
+    """One command buffer. It is open for recording until `end`."""
+
+    def __init__(self, device: LogicalDevice, handle: Any) -> None:
+        self._device, self.handle = device, handle
+        self._handles = ffi.new("VkCommandBuffer[]", [handle])
+        self.submit_info = ffi.new("VkSubmitInfo*", {"sType": vk.VK_STRUCTURE_TYPE_SUBMIT_INFO})
+        self.submit_info.commandBufferCount, self.submit_info.pCommandBuffers = 1, self._handles
+        self.begin()
+
+    def begin(self) -> None:
+        """Forget what was recorded."""
+        info = ffi.new("VkCommandBufferBeginInfo*", {"sType": vk.VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO})
+        api.call("vkBeginCommandBuffer", self.handle, info)
+
+    def end(self) -> Commands:
+        api.call("vkEndCommandBuffer", self.handle)
+        return self
+
+    def barrier(self, before: Stage, after: Stage) -> None:
+        memory = ffi.new(
+            "VkMemoryBarrier*", [vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER, NULL, before[1], after[1] | after[2]]
+        )
+        api.lib.vkCmdPipelineBarrier(self.handle, before[0], after[0], 0, 1, memory, 0, NULL, 0, NULL)
+
+    def copy(self, source: Region, destination: Region) -> None:
+        if source.size:
+            span = ffi.new("VkBufferCopy*", [source.offset, destination.offset, source.size])
+            api.lib.vkCmdCopyBuffer(self.handle, source.allocation.buffer, destination.allocation.buffer, 1, span)
+
+    def dispatch(self, pipeline: Any, layout: Any, words: Sequence[int], groups: int) -> None:
+        api.lib.vkCmdBindPipeline(self.handle, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline)
+        values = ffi.new("uint32_t[]", words)
+        api.lib.vkCmdPushConstants(self.handle, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * len(words), values)
+        api.lib.vkCmdDispatch(self.handle, groups, 1, 1)
+
+
+class Stream:
+    """A command pool and a fence, for one thread at a time."""
+
+    def __init__(self, device: LogicalDevice) -> None:
+        self.device = device
+        pool = vk.VkCommandPoolCreateInfo(
+            flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=device.physical.queue_family
+        )
+        self._pool, self._destroy_pool = device.child(self, "CommandPool", pool)
+        self._fence, self._destroy_fence = device.child(self, "Fence", vk.VkFenceCreateInfo())
+        self._fences = ffi.new("VkFence[]", [self._fence])
+        # A software device needs the core that polling would take.
+        self._may_poll = self._polls = device.physical.attrs["device_type"] != "software"
+
+    def commands(self) -> Commands:
+        info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
+        handle = ffi.new("VkCommandBuffer*")
+        api.call("vkAllocateCommandBuffers", self.device.handle, ffi.addressof(info), handle)
+        return Commands(self.device, handle[0])
+
+    def run(self, batches: Sequence[Commands]) -> None:
+        """Submit each batch on its own, and wait for the last. However this ends, the device is done with them."""
+        device = self.device
+        try:
+            for batch in batches[:-1]:
+                device.submit(batch.submit_info, NULL)
+            device.submit(batches[-1].submit_info, self._fence)
+            self._wait()
+        except BaseException:
+            device.drain()
+            raise
+        finally:
+            api.lib.vkResetFences(device.handle, 1, self._fences)
+
+    def _wait(self) -> None:
+        handle, fence, status, now = self.device.handle, self._fence, api.lib.vkGetFenceStatus, time.perf_counter
+        deadline = now() + _POLL_SECONDS
+        result = status(handle, fence)
+        while result > 0 and self._polls and now() < deadline:
+            result = status(handle, fence)
+        while result > 0:
+            result = api.lib.vkWaitForFences(handle, 1, self._fences, True, _SLEEP_NANOSECONDS)
+        if result:
+            self.device.check(result, "vkWaitForFences")
+        self._polls = self._may_poll and now() < deadline + _POLL_SECONDS
+
+    def close(self) -> None:
+        self._destroy_pool()
+        self._destroy_fence()

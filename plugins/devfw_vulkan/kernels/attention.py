@@ -1,0 +1,126 @@
+"""Fused attention."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+from devfw.fusion import Kernel
+from devfw.ir import Node
+from devfw.ir.dtypes import FLOAT16, FLOAT32, INT32
+from devfw_vulkan import expressions
+from devfw_vulkan.capabilities import Capabilities
+from devfw_vulkan.choices import Chooser
+from devfw_vulkan.kernels import gemm
+from devfw_vulkan.launch import Launch, ceil_div, float_bits
+
+_MAX_SOFTWARE_LOOPS = 60_000  # Mesa ends an invocation's loops after 65,535 iterations in all.
+
+
+class Problem(NamedTuple):
+    heads: int  # Key heads, over the whole batch.
+    rows: int  # The queries of all the heads that share a key head.
+    keys: int
+    key_size: int
+    value_size: int
+    halves: bool
+
+
+class Tiling(NamedTuple):
+    cooperative: int
+    threads: int
+    rows: int
+    lanes: int
+
+    @property
+    def chunk(self) -> int:
+        return 8 if self.cooperative else 4
+
+    def chunks(self, size: int) -> int:
+        """Of a row of `size` elements. Cooperative matrices need it padded to their own size, at most 16."""
+        return 2 * ceil_div(size, 16) if self.cooperative else ceil_div(size, 4)
+
+
+def _problem(node: Node) -> Problem:
+    q, k, v = node.inputs[:3]
+    rows = q.shape[1] // k.shape[1] * q.shape[2]
+    return Problem(k.shape[0] * k.shape[1], rows, k.shape[2], k.shape[3], v.shape[3], q.dtype == FLOAT16)
+
+
+def _fits(problem: Problem, tiling: Tiling, device: Capabilities) -> bool:
+    teams, keys = tiling.threads // tiling.lanes, tiling.lanes * tiling.chunk
+    key_chunks, value_chunks = tiling.chunks(problem.key_size), tiling.chunks(problem.value_size)
+    chunks = tiling.rows * (key_chunks + tiling.lanes + 2) + keys * (max(key_chunks, value_chunks) + 1)
+    if tiling.cooperative:
+        chunks += tiling.rows * (max(keys // 4, 2 * value_chunks) + 1)
+        if tiling.rows % 16 or tiling.threads % device.subgroup_size or tiling.threads > 16 * device.subgroup_size:
+            return False
+    in_shared_memory = 16 * chunks + 4 * tiling.rows * (tiling.lanes + 1) + 16 <= device.shared_bytes
+    loops = ceil_div(problem.keys, keys) * (key_chunks + ceil_div(value_chunks, tiling.lanes) * tiling.lanes + 64)
+    return (
+        in_shared_memory
+        and tiling.threads <= device.threads
+        and tiling.rows in (teams, 2 * teams, 4 * teams)
+        and keys * (key_chunks + value_chunks) <= 24 * tiling.threads
+        and (not device.software or loops <= _MAX_SOFTWARE_LOOPS)
+    )
+
+
+def _estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
+    """Microseconds, roughly."""
+    keys, width = tiling.lanes * tiling.chunk, problem.key_size + problem.value_size
+    own_rows = tiling.rows * tiling.lanes // tiling.threads
+    per_score = 2e-4 + width * (1.5e-6 if tiling.cooperative else 4.5e-6 * (1 + 2 / own_rows))
+    busy = tiling.rows * keys * per_score + keys * width * 16 / tiling.chunk / 8e4
+    per_unit = ceil_div(problem.heads * ceil_div(problem.rows, tiling.rows), device.units)
+    return ceil_div(problem.keys, keys) * (0.5 + busy * (per_unit + 128 / tiling.threads))
+
+
+@functools.lru_cache(maxsize=256)
+def _ranked(problem: Problem, device: Capabilities) -> list[Tiling]:
+    kinds = (0, 1) if problem.halves and device.matrix else (0,)
+    every = itertools.product(kinds, (64, 128, 256, 512), (2, 4, 8, 16, 32, 64), (4, 8, 16, 32))
+    options = [tiling for tiling in itertools.starmap(Tiling, every) if _fits(problem, tiling, device)]
+    return sorted(options, key=lambda tiling: _estimate(problem, tiling, device))
+
+
+def fits(node: Node, device: Capabilities) -> bool:
+    """False where the heads are too wide for shared memory."""
+    return bool(_ranked(_problem(node), device))
+
+
+def launches(kernel: Kernel, chooser: Chooser) -> list[Launch]:
+    node, device = kernel.anchor, chooser.device
+    assert node is not None
+    problem, extras = _problem(node), dict(zip(node.attrs["extras"], kernel.operands[3:], strict=True))
+    tiling = chooser.choose(("attention", *problem), _ranked(problem, device))
+    whole_k, whole_v = problem.key_size % tiling.chunk == 0, problem.value_size % tiling.chunk == 0
+    row_tiles, quads = ceil_div(problem.rows, tiling.rows), problem.value_size % 4 == 0
+    launch = Launch(
+        "attention_cooperative" if tiling.cooperative else "attention",
+        device,
+        problem.heads * row_tiles,
+        tiling.threads,
+        **(gemm.matrix_constants(device) if tiling.cooperative else {}),
+        ROWS=tiling.rows,
+        LANES=tiling.lanes,
+        KEY_CHUNKS=tiling.chunks(problem.key_size),
+        VALUE_CHUNKS=tiling.chunks(problem.value_size),
+        WHOLE_K=whole_k,
+        WHOLE_V=whole_v,
+        LIMITED="limit" in extras,
+        WRITES_QUADS=quads,
+    )
+    launch.detail = str(tiling)
+    launch.sizes(rows=problem.rows, keys=problem.keys, scale_bits=float_bits(node.attrs["scale"]))
+    launch.fixed(key_size=problem.key_size, value_size=problem.value_size)
+    launch.divisors(row_tiles=row_tiles)
+    dtype = FLOAT16 if tiling.cooperative else FLOAT32
+    for name, operand, whole in zip("qkv", kernel.operands, (whole_k, whole_k, whole_v), strict=False):
+        expressions.read_chunk(launch, f"read_{name}", operand, dtype, whole=whole)
+    if "mask" in extras:
+        expressions.read_scalar(launch, "read_mask", extras["mask"], FLOAT32)
+    if "limit" in extras:
+        launch.divisors(key_heads=node.inputs[1].shape[1], queries=node.shape[2])
+        expressions.read_scalar(launch, "read_limit", extras["limit"], INT32)
+    expressions.write_quad(launch, "write", kernel.writes, 4 if quads else 1)
+    return [launch]

@@ -1,0 +1,97 @@
+"""Matrix products with few rows, where reading the weights is all the cost."""
+
+import math
+from typing import NamedTuple
+
+from devfw.fusion import Expr, Kernel
+from devfw.ir import Constant, Node, dtypes, ops
+from devfw_vulkan import expressions
+from devfw_vulkan.capabilities import Capabilities
+from devfw_vulkan.choices import Chooser
+from devfw_vulkan.expressions import storage
+from devfw_vulkan.kernels.operands import load_constant, packed_parts
+from devfw_vulkan.launch import Launch, ceil_div, float_bits, power_of_two
+
+_MAX_ROWS = 4
+_MAX_DEPTH = 1 << 17
+_CHUNKS = {
+    "float32": 4,
+    "float16": 8,
+    "bfloat16": 8,
+    "codes8": 16,
+    "codes4": 32,
+}  # In the order of matvec.comp's FORMAT.
+
+
+class Team(NamedTuple):
+    threads: int
+    lanes: int
+    unroll: int
+
+
+class Weights(NamedTuple):
+    values: Expr
+    scales: Expr | None
+    format: str
+
+
+def weights_of(node: Node) -> Weights | None:
+    """The weights of a matmul that this kernel suits."""
+    a, weight = node.inputs[:2]
+    if not isinstance(weight, Constant) or weight.ndim > 2 or weight.dtype not in dtypes.FLOATS:
+        return None
+    if a.size > _MAX_ROWS * a.shape[-1] or a.shape[-1] > _MAX_DEPTH:
+        return None
+    values, scales, group = packed_parts(weight) or (load_constant(ops.permute(weight, (1, 0))), None, a.shape[-1])
+    assert values.place is not None
+    form = storage(values.place.buffer)
+    return Weights(values, scales, form) if group % _CHUNKS[form] == 0 else None
+
+
+def _teams(rows: int, columns: int, chunks: int, device: Capabilities) -> list[Team]:
+    """Enough invocations to keep the memory busy, and then as few a column as give that."""
+    wanted = min(max(16, 1024 * device.units / ceil_div(columns, 4)), power_of_two(chunks))
+    options = [
+        Team(max(lanes, threads), lanes, min(unroll, ceil_div(chunks, lanes)))
+        for lanes in (1 << power for power in range(9))
+        for threads in (64, 128)
+        for unroll in (2, 1, 4)
+        if min(8, chunks) <= lanes <= min(device.threads, power_of_two(chunks))
+    ]
+    fitting = [team for team in dict.fromkeys(options) if 20 * rows * team.threads <= device.shared_bytes]
+    return sorted(fitting, key=lambda team: abs(math.log(team.lanes / wanted)))
+
+
+def launches(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
+    node = kernel.anchor
+    assert node is not None
+    if (weights := weights_of(node)) is None:
+        return None
+    (depth, columns), chunk = node.inputs[1].shape, _CHUNKS[weights.format]
+    rows = node.size // columns
+    options = _teams(power_of_two(rows), columns, depth // chunk, chooser.device)
+    team = chooser.choose(("matvec", rows, columns, depth, weights.format), options)
+    launch = Launch(
+        "matvec",
+        chooser.device,
+        ceil_div(ceil_div(columns, 4) * team.lanes, team.threads),
+        team.threads,
+        FORMAT=list(_CHUNKS).index(weights.format),
+        CHUNK=chunk,
+        ROWS=power_of_two(rows),
+        LANES=team.lanes,
+        UNROLL=team.unroll,
+        NORMALIZES=node.op == "normed_matmul",
+        WRITES_QUADS=columns % 4 == 0,
+    )
+    launch.detail = str(team)
+    launch.sizes(rows=rows, columns=columns, depth=depth)
+    expressions.read_quad(launch, "read_x", kernel.operands[0])
+    expressions.read_raw_chunk(launch, "read_weights", weights.values, chunk)
+    if weights.scales:
+        expressions.read_scalar(launch, "read_scale", weights.scales, dtypes.FLOAT32)
+    if node.op == "normed_matmul":
+        launch.sizes(epsilon_bits=float_bits(node.attrs["eps"]))
+        expressions.read_quad(launch, "read_raw", kernel.operands[2])
+    expressions.write_quad(launch, "write", kernel.writes, 4 if columns % 4 == 0 else 1)
+    return [launch]

@@ -1,0 +1,140 @@
+"""One dispatch of a shader: its constants, its hooks and its parameters."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from devfw.fusion import Buffer
+from devfw.ir.dtypes import INT32, UINT8
+from devfw_vulkan.capabilities import Capabilities
+from devfw_vulkan.linker import FIRST_CALL, Call, Operand, Shader, Value
+
+# The word that a shader sets to the number of a failed index check. Each plan gives it a place that the host can read.
+FAULT_FLAG = Buffer("output", INT32, 1)
+
+
+class AddressWord(NamedTuple):
+    """Half of an address that is not known yet."""
+
+    buffer: Buffer
+    shift: int
+
+
+class Check(NamedTuple):
+    """Stands for the number that the plan gives this index check."""
+
+    source: str
+    size: int
+
+
+Word = int | AddressWord | Check
+
+
+def float_bits(value: float) -> int:
+    return int(struct.unpack("I", struct.pack("f", value))[0])
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def scratch(nbytes: int) -> Buffer:
+    return Buffer("temporary", UINT8, nbytes)
+
+
+class Launch:
+    """What may vary between input shapes is a parameter, so that a new shape can use the pipelines that exist."""
+
+    def __init__(self, shader: str, device: Capabilities, groups: int, threads: int, **constants: int) -> None:
+        self.name, self.device, self.groups = shader, device, groups
+        self.constants = {"THREADS": threads, "PUSH_WORDS": device.push_words, **constants}
+        self.words: list[Word] = [0]  # The first workgroup.
+        self.zeroed: list[Buffer] = []  # Buffers of its own that must start as zeros, and that it leaves so.
+        self.detail = ""
+        self._slots: dict[Hashable, int] = {}
+        self._hooks: dict[str, Hook] = {}
+
+    def slot(self, key: Hashable, *words: Word) -> int:
+        """Where the parameters known as `key` start."""
+        if key not in self._slots:
+            self._slots[key] = len(self.words)
+            self.words += words
+        return self._slots[key]
+
+    def hook(self, name: str) -> Hook:
+        self._hooks[name] = Hook(self)
+        return self._hooks[name]
+
+    def sizes(self, **values: int) -> None:
+        for name, value in values.items():
+            self.hook(name).number(name, value)
+
+    def fixed(self, **values: int) -> None:
+        """Sizes that are baked into the shader."""
+        for name, value in values.items():
+            self.hook(name).call("same", value)
+
+    def divisors(self, **values: int) -> None:
+        for name, value in values.items():
+            self.hook(name).divisor(name, value)
+
+    def addresses(self, **buffers: Buffer) -> None:
+        for name, buffer in buffers.items():
+            self.hook(name).address(buffer)
+
+    def triples(self, *, fixed: bool, **values: Sequence[int]) -> None:
+        for name, triple in values.items():
+            hook = self.hook(name)
+            hook.call("triple", *(x if fixed else hook.number((name, axis), x) for axis, x in enumerate(triple)))
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [word.buffer for word in self.words if isinstance(word, AddressWord) and not word.shift]
+
+    def shader(self) -> Shader:
+        constants = tuple((name, int(value)) for name, value in self.constants.items())
+        hooks = tuple((name, tuple(hook.calls)) for name, hook in self._hooks.items())
+        subgroup_size = self.device.subgroup_size if "SUBGROUP" in self.constants else 0
+        return Shader(self.name, constants, hooks, subgroup_size, self.device.preserves_inf_nan)
+
+
+class Hook:
+    """The body of one hook. A call that is made twice is made once, unless it is marked as having an effect."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._known: dict[Call, Value] = {}
+        self.calls: list[Call] = []
+
+    def effect(self, function: str, *operands: Operand) -> Value:
+        self.calls.append((function, operands))
+        return (FIRST_CALL + len(self.calls) - 1,)
+
+    def call(self, function: str, *operands: Operand) -> Value:
+        known = self._known.get((function, operands))
+        if known is None:
+            known = self._known[function, operands] = self.effect(function, *operands)
+        return known
+
+    def _parameter(self, slot: int) -> Value:
+        pushed = self._launch.device.push_words - 2
+        return self.call("parameter", slot) if slot < pushed else self.call("spilled_parameter", slot - pushed)
+
+    def _pair(self, slot: int) -> Value:
+        return self.call("pair", self._parameter(slot), self._parameter(slot + 1))
+
+    def number(self, key: Hashable, value: int | Check) -> Value:
+        return self._parameter(self._launch.slot(key, value & 0xFFFFFFFF if isinstance(value, int) else value))
+
+    def divisor(self, key: Hashable, value: int) -> Value:
+        multiplier = ((power_of_two(value) - value) << 32) // value + 1
+        return self._pair(self._launch.slot(key, value, multiplier))
+
+    def address(self, buffer: Buffer) -> Value:
+        return self._pair(self._launch.slot(buffer, AddressWord(buffer, 0), AddressWord(buffer, 32)))

@@ -1,0 +1,131 @@
+"""Spelling out the nodes that no shader takes as they are, and joining those that one shader does together."""
+
+import math
+
+import numpy as np
+
+from devfw.ir import Graph, Node, dtypes, ops
+from devfw.ir.ops.basic import make
+from devfw_vulkan.capabilities import Capabilities
+from devfw_vulkan.kernels import attention, matvec, rows
+
+# One workgroup has a row, so a longer one is done in pieces: for parallelism, and because Mesa bounds loops.
+_LONG_ROW = 1 << 14
+_PIECE = 1 << 10
+
+
+def legalize(graph: Graph, device: Capabilities, *, fuse: bool) -> Graph:
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        node = ops.rebuild(node, inputs)
+        if node.op == "matmul" and node.dtype in dtypes.INTEGERS:
+            return _integer_matmul(node)
+        if node.op == "matmul" and fuse and matvec.weights_of(node):
+            return _absorb_rms_norm(node)
+        if node.op == "reduce" and inputs[0].shape[-1] > _LONG_ROW:
+            return _reduce(inputs[0], node.attrs["kind"])
+        if node.op == "scan" and node.shape[-1] > _LONG_ROW:
+            return _scan(inputs[0], node.attrs["kind"])
+        if node.op in ("softmax", "norm") and not rows.fits_in_registers(node.shape[-1], device):
+            return _softmax(inputs[0], **node.attrs) if node.op == "softmax" else _norm(inputs[0], **node.attrs)
+        if node.op == "attention" and not attention.fits(node, device):
+            return _attention(node)
+        return node
+
+    return graph.rewrite(rule)
+
+
+def _absorb_rms_norm(matmul: Node) -> Node:
+    """`(norm(x) * gain) @ w` is `(x * gain) @ w` over x's RMS, which matvec.comp finds as it reads x.
+
+    That saves two of a language model's launches a layer. The roundings to half precision on the way are dropped.
+    """
+    x, gains = matmul.inputs[0], []
+    while x.op != "norm":
+        varying = [operand for operand in x.inputs if not ops.is_fixed(operand)]
+        passable = x.op in ("cast", "mul", "reshape") and len(varying) == 1 and varying[0].dtype in dtypes.FLOATS
+        if not passable or (varying[0].size, varying[0].shape[-1:]) != (x.size, x.shape[-1:]):
+            return matmul
+        gains += [operand for operand in x.inputs if ops.is_fixed(operand)]
+        x = varying[0]
+    if x.attrs["center"] or any(gain.size not in (1, *gain.shape[-1:]) for gain in gains):
+        return matmul
+    scaled = raw = x.inputs[0]
+    for gain in gains:
+        scaled = scaled * ops.reshape(gain, (-1,))
+    return make("normed_matmul", (scaled, matmul.inputs[1], raw), matmul.shape, matmul.dtype, eps=x.attrs["eps"])
+
+
+def _identity(kind: str, x: Node) -> float:
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
+    if x.dtype in dtypes.FLOATS:
+        return -math.inf if kind == "max" else math.inf
+    return int(np.iinfo(x.dtype).min if kind == "max" else np.iinfo(x.dtype).max)
+
+
+def _in_pieces(x: Node, kind: str) -> Node:
+    """[..., n] as [..., pieces, length], padded only if no length near the usual one divides n."""
+    length = next((size for size in range(_PIECE, 8 * _PIECE) if x.shape[-1] % size == 0), _PIECE)
+    x = ops.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % length)], _identity(kind, x))
+    return ops.reshape(x, (*x.shape[:-1], -1, length))
+
+
+def _reduce(x: Node, kind: str) -> Node:
+    if x.shape[-1] <= _LONG_ROW:
+        return ops.reduce(x, kind, [-1], keep=True)
+    extreme = kind.removeprefix("arg")
+    pieces = _in_pieces(x, extreme)
+    best_piece = _reduce(ops.reduce(pieces, extreme, [-1]), kind)
+    if kind == extreme:
+        return best_piece
+    return best_piece * pieces.shape[-1] + ops.gather_elements(ops.reduce(pieces, kind, [-1]), best_piece, -1)
+
+
+def _scan(x: Node, kind: str) -> Node:
+    if x.shape[-1] <= _LONG_ROW:
+        return ops.scan(x, kind, -1)
+    within = ops.scan(_in_pieces(x, kind), kind, -1)
+    totals = ops.reshape(ops.narrow(within, -1, within.shape[-1] - 1, 1), within.shape[:-1])
+    running = _scan(ops.narrow(totals, -1, 0, totals.shape[-1] - 1), kind)
+    before = ops.pad(running, [(0, 0)] * (x.ndim - 1) + [(1, 0)], _identity(kind, x))
+    combine = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}[kind]
+    whole = ops.pointwise(combine, within, ops.reshape(before, (*before.shape, 1)))
+    return ops.narrow(ops.reshape(whole, (*x.shape[:-1], -1)), -1, 0, x.shape[-1])
+
+
+def _softmax(x: Node, log: bool) -> Node:
+    shifted = x - _reduce(x, "max")
+    weights = ops.pointwise("exp", shifted)
+    total = _reduce(weights, "sum")
+    return shifted - ops.pointwise("log", total) if log else weights / total
+
+
+def _norm(x: Node, eps: float, center: bool) -> Node:
+    if center:
+        x = x - _reduce(x, "sum") / x.shape[-1]
+    return x * (1.0 / ops.pointwise("sqrt", _reduce(x * x, "sum") / x.shape[-1] + eps))
+
+
+def _integer_matmul(node: Node) -> Node:
+    a, b = map(ops.widen, node.inputs)
+    columns = ops.move_axis(b, -1, -2)
+    products = ops.reshape(a, (*a.shape[:-1], 1, -1)) * ops.reshape(columns, (*b.shape[:-2], 1, *columns.shape[-2:]))
+    return ops.reshape(_reduce(products, "sum"), node.shape)
+
+
+def _attention(node: Node) -> Node:
+    (q, k, v), extras = node.inputs[:3], dict(zip(node.attrs["extras"], node.inputs[3:], strict=True))
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    grouped = (batch, k.shape[1], heads // k.shape[1] * queries, -1)
+    scores = ops.matmul(ops.reshape(q, grouped), ops.move_axis(k, -1, -2)) * node.attrs["scale"]
+    scores = ops.reshape(scores, (batch, heads, queries, keys))
+    if "mask" in extras:
+        scores = scores + extras["mask"]
+    if "limit" in extras:
+        visible = ops.constant(np.arange(keys), dtypes.INT32) < ops.reshape(extras["limit"], (batch, 1, queries, 1))
+        scores = ops.where(visible, scores, -math.inf)
+    top = _reduce(scores, "max")
+    weights = ops.pointwise("exp", scores - ops.where(ops.pointwise("eq", top, -math.inf), 0.0, top))
+    total = _reduce(weights, "sum")
+    mixed = ops.matmul(ops.reshape(ops.cast(weights, v.dtype), grouped), v)
+    return ops.reshape(mixed, node.shape) / ops.where(ops.pointwise("eq", total, 0.0), 1.0, total)

@@ -1,0 +1,66 @@
+// A depthwise convolution or a pool in two dimensions. An invocation has four channels of PIXELS neighbouring results,
+// and loads each pixel under their windows once.
+#version 460
+#include "lib/prelude.glsl"
+
+const uint CONV = 0, SUM = 1, MAX = 2;
+layout(constant_id = 2) const uint KIND = CONV;
+layout(constant_id = 3) const uint PIXELS = 1;
+layout(constant_id = 4) const uint WINDOW_HEIGHT = 1;
+layout(constant_id = 5) const uint WINDOW_WIDTH = 1;
+layout(constant_id = 6) const uint STRIDE_X = 1;
+layout(constant_id = 7) const uint DILATION_X = 1;
+
+SIZE(items)
+SIZE3(image)
+SIZE3(stride)
+SIZE3(dilation)
+SIZE3(padding)
+SIZE(out_width)
+DIVISOR(quads)
+DIVISOR(runs)
+DIVISOR(out_height)
+
+vec4 read_x(const uint index) { return vec4(0.0); }
+vec4 read_weight(const uint index) { return vec4(0.0); }  // [tap, channel]
+void write(const uint index, const vec4 result) {}
+
+const uint SPAN = (PIXELS - 1) * STRIDE_X + (WINDOW_WIDTH - 1) * DILATION_X + 1;
+
+vec4 larger(const vec4 a, const vec4 b) {
+    return vec4(maximum_float32(a.x, b.x), maximum_float32(a.y, b.y), maximum_float32(a.z, b.z), maximum_float32(a.w, b.w));
+}
+
+void main() {
+    const uint item = workgroup() * THREADS + THREAD;
+    if (item >= items()) return;
+    const uint run = divide(item, quads()), line = divide(run, runs()), picture = divide(line, out_height());
+    const uint channels = quads().x * 4, channel = remainder(item, run, quads()) * 4;
+    const uint first_x = remainder(run, line, runs()) * PIXELS;
+    // Above and left of the image these wrap around, and so still count as outside.
+    const uint top = remainder(line, picture, out_height()) * stride().y - padding().y;
+    const uint left = first_x * STRIDE_X - padding().z;
+    const vec4 outside = vec4(KIND == MAX ? -INFINITY : 0.0);
+
+    vec4 results[PIXELS];
+    [[unroll]] for (uint pixel = 0; pixel < PIXELS; ++pixel) results[pixel] = outside;
+    [[unroll]] for (uint row = 0; row < WINDOW_HEIGHT; ++row) {
+        const uint y = top + row * dilation().y;
+        const uint start = ((picture * image().y + y) * image().z + left) * channels + channel;
+        vec4 under[SPAN];
+        // Loading from a safe place and then selecting needs no branch, so all the loads can be in flight at once.
+        [[unroll]] for (uint x = 0; x < SPAN; ++x) {
+            const bool inside = all(lessThan(uvec2(y, left + x), image().yz));
+            under[x] = mix(outside, read_x(inside ? start + x * channels : channel), bvec4(inside));
+        }
+        [[unroll]] for (uint column = 0; column < WINDOW_WIDTH; ++column) {
+            const vec4 weight = KIND == CONV ? read_weight((row * WINDOW_WIDTH + column) * channels + channel) : vec4(1.0);
+            [[unroll]] for (uint pixel = 0; pixel < PIXELS; ++pixel) {
+                const vec4 x = under[pixel * STRIDE_X + column * DILATION_X];
+                results[pixel] = KIND == MAX ? larger(results[pixel], x) : results[pixel] + x * weight;
+            }
+        }
+    }
+    [[unroll]] for (uint pixel = 0; pixel < PIXELS; ++pixel)
+        if (first_x + pixel < out_width()) write((line * out_width() + first_x + pixel) * channels + channel, results[pixel]);
+}

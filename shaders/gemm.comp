@@ -1,0 +1,222 @@
+// A matrix product, or a convolution as one: C[m, n] = sum over k of A[m, k] * B[n, k].
+//
+// A workgroup owns a tile of C and walks along k, with the next PREFETCH steps' loads in flight in registers. Small
+// problems need more parallelism than C has, so k is also split: among SLICES teams within the workgroup, and with
+// SPLIT among workgroups. A worker is an invocation, or with COOPERATIVE a subgroup.
+#version 460
+#include "lib/cooperative.glsl"
+#include "lib/prelude.glsl"
+#include "lib/chunks.glsl"
+#include "lib/epilogue.glsl"
+
+layout(constant_id = 4) const uint TILE_M = 16;
+layout(constant_id = 5) const uint TILE_N = 16;
+layout(constant_id = 6) const uint STEP_CHUNKS = 2;
+layout(constant_id = 7) const uint WORKERS_M = 1;
+layout(constant_id = 8) const uint WORKERS_N = 1;
+layout(constant_id = 9) const uint SLICES = 1;
+layout(constant_id = 10) const uint PREFETCH = 1;
+layout(constant_id = 11) const uint PASSES = 1;  // The sums leave through shared memory, in this many bands of rows.
+layout(constant_id = 12) const uint SHARED_CHUNKS = 1;
+layout(constant_id = 13) const bool SPLIT = false;
+layout(constant_id = 14) const bool WHOLE_A = true;
+layout(constant_id = 15) const bool WHOLE_B = true;
+layout(constant_id = 16) const uint WINDOW_RANK = 0;  // 0 for a matmul; a 1-D convolution comes as 2-D.
+
+SIZE(rows)
+SIZE(columns)
+SIZE(depth)
+SIZE(b_pitch)
+SIZE(out_pitch)
+SIZE(a_batch_stride)
+SIZE(out_batch_stride)
+DIVISOR(tiles_m)
+DIVISOR(tiles_n)
+DIVISOR(splits)
+SIZE(split_depth)
+ADDRESS(partial_sums)
+ADDRESS(arrivals)
+
+SIZE3(image)
+SIZE3(window)
+SIZE3(stride)
+SIZE3(dilation)
+SIZE3(padding)
+SIZE(channels)
+DIVISOR(group_channels)
+DIVISOR(out_height)
+DIVISOR(out_width)
+DIVISOR(out_depth)
+
+uvec4 read_a(const uint index) { return uvec4(0); }
+uvec4 read_b(const uint index) { return uvec4(0); }
+CHUNK_READER(matrix_chunk, read_a, WHOLE_A)
+CHUNK_READER(weight_chunk, read_b, WHOLE_B)
+
+layout(buffer_reference, buffer_reference_align = 16) coherent buffer Partials { vec4 at[]; };
+layout(buffer_reference, buffer_reference_align = 4) coherent buffer Counters { uint at[]; };
+
+const uint PITCH = STEP_CHUNKS + 1, STEP = STEP_CHUNKS * CHUNK;
+const uint LOAD_ROWS = THREADS / STEP_CHUNKS;
+const uint A_LOADS = (TILE_M + LOAD_ROWS - 1) / LOAD_ROWS, B_LOADS = (TILE_N + LOAD_ROWS - 1) / LOAD_ROWS;
+const uint B_START = TILE_M * PITCH;
+const uint QUADS = TILE_N / 4, SUM_PITCH = QUADS + 1, PASS_ROWS = TILE_M / PASSES;
+
+shared uvec4 tile[SHARED_CHUNKS];
+
+uint a_start[A_LOADS], b_start[B_LOADS];
+uvec3 corner[A_LOADS];  // Of each row's window. Left of the image it wraps around, and so still counts as outside.
+uvec4 a_ahead[PREFETCH][A_LOADS], b_ahead[PREFETCH][B_LOADS];
+uint slice, worker_m, worker_n;
+
+#ifdef COOPERATIVE
+#include "lib/gemm_cooperative.glsl"
+#else
+#include "lib/gemm_scalar.glsl"
+#endif
+
+uint pixel_offset(const uvec3 at) { return ((at.x * image().y + at.y) * image().z + at.z) * channels(); }
+
+// Rows and columns past the edge repeat the last one: their sums are never written.
+void locate(const uint batch, const uint first_m, const uint first_n) {
+    [[unroll]] for (uint i = 0; i < A_LOADS; ++i) {
+        const uint m = min(first_m + THREAD / STEP_CHUNKS + i * LOAD_ROWS, rows() - 1);
+        a_start[i] = batch * a_batch_stride();
+        if (WINDOW_RANK == 0) {
+            a_start[i] += m * depth();
+        } else {
+            const uint line = divide(m, out_width()), plane = divide(line, out_height());
+            const uint picture = WINDOW_RANK == 3 ? divide(plane, out_depth()) : plane;
+            const uint z = WINDOW_RANK == 3 ? remainder(plane, picture, out_depth()) : 0;
+            const uvec3 at = uvec3(z, remainder(line, plane, out_height()), remainder(m, line, out_width()));
+            corner[i] = at * stride() - padding();
+            a_start[i] += pixel_offset(corner[i] + uvec3(picture * image().x, 0, 0));
+        }
+    }
+    [[unroll]] for (uint i = 0; i < B_LOADS; ++i) {
+        const uint n = first_n + column_of_row(THREAD / STEP_CHUNKS + i * LOAD_ROWS);
+        b_start[i] = (batch * columns() + min(n, columns() - 1)) * b_pitch();
+    }
+}
+
+bool loads_row(const uint i, const uint tile_rows) {
+    return (i + 1) * LOAD_ROWS <= tile_rows || THREAD / STEP_CHUNKS + i * LOAD_ROWS < tile_rows;
+}
+
+void fetch_window(const uint stage, const uint first_k, const uint end) {
+    [[unroll]] for (uint i = 0; i < A_LOADS; ++i) a_ahead[stage][i] = uvec4(0);
+    [[unroll]] for (uint element = 0; element < (WHOLE_A ? 1 : CHUNK); ++element) {
+        const uint k = first_k + element, tap = divide(k, group_channels()), line = tap / window().z;
+        const uint z = WINDOW_RANK == 3 ? line / window().y : 0;
+        const uvec3 reach = uvec3(z, line - z * window().y, tap % window().z) * dilation();
+        const uint offset = pixel_offset(reach) + remainder(k, tap, group_channels());
+        [[unroll]] for (uint i = 0; i < A_LOADS; ++i) {
+            if (all(bvec3(k < end, loads_row(i, TILE_M), all(lessThan(corner[i] + reach, image()))))) {
+                const uvec4 got = read_a(a_start[i] + offset);
+                a_ahead[stage][i] = WHOLE_A ? got : with_element(a_ahead[stage][i], element, got.x);
+            }
+        }
+    }
+}
+
+void fetch(const uint stage, const uint first_k, const uint end) {
+    const uint k = first_k + THREAD % STEP_CHUNKS * CHUNK;
+    const int left = int(end - k);
+    [[unroll]] for (uint i = 0; i < B_LOADS; ++i)
+        b_ahead[stage][i] = weight_chunk(b_start[i] + k, loads_row(i, TILE_N) ? left : 0);
+    if (WINDOW_RANK != 0) {
+        fetch_window(stage, k, end);
+    } else {
+        [[unroll]] for (uint i = 0; i < A_LOADS; ++i)
+            a_ahead[stage][i] = matrix_chunk(a_start[i] + k, loads_row(i, TILE_M) ? left : 0);
+    }
+}
+
+void publish(const uint stage) {
+    const uint own = THREAD / STEP_CHUNKS * PITCH + THREAD % STEP_CHUNKS;
+    [[unroll]] for (uint i = 0; i < A_LOADS; ++i)
+        if (loads_row(i, TILE_M)) tile[own + i * LOAD_ROWS * PITCH] = a_ahead[stage][i];
+    [[unroll]] for (uint i = 0; i < B_LOADS; ++i)
+        if (loads_row(i, TILE_N)) tile[B_START + own + i * LOAD_ROWS * PITCH] = b_ahead[stage][i];
+}
+
+// The last workgroup to finish a tile adds up the splits, always in the same order. Nobody waits for anybody.
+bool arrives_last(const uint tile_index) {
+    memoryBarrierBuffer();
+    barrier();
+    if (THREAD == 0) {
+        const uint earlier = atomicAdd(Counters(arrivals()).at[tile_index], 1);
+        if (earlier == splits().x - 1) Counters(arrivals()).at[tile_index] = 0;
+        tile[0] = uvec4(earlier);
+        memoryBarrierBuffer();
+    }
+    barrier();
+    return tile[0].x == splits().x - 1;
+}
+
+void main() {
+    const uint tile_index = SPLIT ? divide(workgroup(), splits()) : workgroup();
+    const uint split = SPLIT ? remainder(workgroup(), tile_index, splits()) : 0;
+    const uint band = divide(tile_index, tiles_n()), batch = divide(band, tiles_m());
+    const uint first_m = remainder(band, batch, tiles_m()) * TILE_M;
+    const uint first_n = remainder(tile_index, band, tiles_n()) * TILE_N;
+    const uint begin = split * split_depth(), end = SPLIT ? min(begin + split_depth(), depth()) : depth();
+    const uint out_start = batch * out_batch_stride();
+    const uint partials = tile_index * splits().x * TILE_M * QUADS;
+
+    worker_n = WORKER % WORKERS_N;
+    worker_m = WORKER / WORKERS_N % WORKERS_M;
+    slice = SLICES == 1 ? 0 : WORKER / (WORKERS_N * WORKERS_M);
+    locate(batch, first_m, first_n);
+    [[unroll]] for (uint stage = 0; stage < PREFETCH; ++stage) fetch(stage, begin + stage * STEP, end);
+    clear_sums();
+
+    [[dont_unroll]] for (uint k = begin; k < end; k += PREFETCH * STEP) {
+        [[unroll]] for (uint stage = 0; stage < PREFETCH; ++stage) {
+            if (stage == 0 || k + stage * STEP < end) {
+                publish(stage);
+                barrier();
+                fetch(stage, k + (stage + PREFETCH) * STEP, end);
+                multiply_step();
+                barrier();
+            }
+        }
+    }
+
+    [[dont_unroll]] for (uint pass = 0; pass < PASSES; ++pass) {
+        if (pass > 0) barrier();
+        publish_sums(pass);
+        barrier();
+        for (uint item = THREAD; item < PASS_ROWS * QUADS; item += THREADS) {
+            const uint row = item / QUADS, quad = item % QUADS;
+            const uint m = first_m + pass * PASS_ROWS + row, n = first_n + quad * 4;
+            if (m >= rows() || n >= columns()) continue;
+            vec4 sum = uintBitsToFloat(tile[row * SUM_PITCH + quad]);
+            [[unroll]] for (uint other = 1; other < SLICES; ++other)
+                sum += uintBitsToFloat(tile[(other * PASS_ROWS + row) * SUM_PITCH + quad]);
+            if (SPLIT) {
+                Partials(partial_sums()).at[partials + (split * TILE_M + pass * PASS_ROWS) * QUADS + item] = sum;
+            } else {
+                write_quad(out_start + m * out_pitch() + n, sum, columns() - n);
+            }
+        }
+    }
+
+    if (!SPLIT || !arrives_last(tile_index)) return;
+    memoryBarrierBuffer();
+    for (uint item = THREAD; item < TILE_M * QUADS; item += THREADS) {
+        const uint m = first_m + item / QUADS, n = first_n + item % QUADS * 4;
+        if (m >= rows() || n >= columns()) continue;
+        vec4 sum = vec4(0.0);
+        for (uint first = 0; first < splits().x; first += 4) {
+            vec4 parts[4];  // Loaded together, so that they wait for memory together.
+            [[unroll]] for (uint i = 0; i < 4; ++i) {
+                parts[i] = vec4(0.0);
+                if (first + i < splits().x)
+                    parts[i] = Partials(partial_sums()).at[partials + (first + i) * TILE_M * QUADS + item];
+            }
+            sum += (parts[0] + parts[1]) + (parts[2] + parts[3]);
+        }
+        write_quad(out_start + m * out_pitch() + n, sum, columns() - n);
+    }
+}
