@@ -70,9 +70,10 @@ def _fault_of_name(name: str, earlier: list[_Entry]) -> str:
     return f"it is a duplicate: the name {name!r} is already taken by {owner.origin}" if owner else ""
 
 
-def _is_enabled(entry: _Entry) -> bool:
+def is_enabled(name: str) -> bool:
+    """Whether `DEVFW_PLUGINS` lets the plugin load."""
     allowed = os.environ.get("DEVFW_PLUGINS", "").lower().replace(",", " ").split()
-    return not allowed or entry.name in allowed or entry.name in _registered
+    return not allowed or name in allowed or name in _registered
 
 
 def _bind(name: str, plugin: object) -> Backend:
@@ -80,7 +81,7 @@ def _bind(name: str, plugin: object) -> Backend:
 
 
 def _load(entry: _Entry) -> Backend:
-    if not _is_enabled(entry):
+    if not is_enabled(entry.name):
         raise DeviceError(f"the plugin {entry.name} is not among those that DEVFW_PLUGINS lets load")
     with _lock:
         if entry.backend is None and not entry.fault:
@@ -127,7 +128,7 @@ def _status(entry: _Entry) -> Status:
     except BackendError as error:
         return Status(entry.name, entry.origin, "broken", entry.fault or str(error))
     except Error as error:
-        return Status(entry.name, entry.origin, "unavailable" if _is_enabled(entry) else "disabled", str(error))
+        return Status(entry.name, entry.origin, "unavailable" if is_enabled(entry.name) else "disabled", str(error))
 
 
 def register_backend(name: str, plugin: object, *, replace: bool = False) -> None:

@@ -13,6 +13,26 @@ DataPaths = Annotated[
     list[Path] | None,
     typer.Option("--data", metavar="FILE", readable=False, help="A .ptd file with a .pte's weights. May be repeated."),
 ]
+DeviceName = Annotated[str | None, typer.Option(help="Such as vulkan:0 or cpu. By default, the best one.")]
+Precision = Annotated[str | None, typer.Option(help="native, fp32 or fp16.")]
+MethodName = Annotated[str | None, typer.Option(help="By default forward, or the only one.")]
+InputPaths = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--input",
+        metavar="FILE...",
+        readable=False,
+        help="An .npz of arrays named as the inputs or in0, in1..., or an .npy for each input. By default, random.",
+    ),
+]
+MoreInputPaths = Annotated[list[Path] | None, typer.Argument(metavar="", hidden=True, readable=False)]
+
+
+def input_paths(inputs: list[Path] | None, more_inputs: list[Path] | None) -> list[Path]:
+    """`--input a b` reaches a command as one option and one more argument."""
+    if more_inputs and not inputs:
+        raise InputError(f"give one model, and name input files with --input: what is {more_inputs[0]}?")
+    return [*(inputs or ()), *(more_inputs or ())]
 
 
 def refuse_to_overwrite(output: Path, sources: Iterable[Path]) -> None:

@@ -11,7 +11,17 @@ import numpy as np
 import typer
 
 import devfw
-from devfw.cli.arguments import DataPaths, ModelPath, refuse_to_overwrite
+from devfw.cli.arguments import (
+    DataPaths,
+    DeviceName,
+    InputPaths,
+    MethodName,
+    ModelPath,
+    MoreInputPaths,
+    Precision,
+    input_paths,
+    refuse_to_overwrite,
+)
 from devfw.cli.inputs import flat_method, inputs_from_files, random_inputs
 from devfw.frontends.atomic import replacing
 from devfw.ir.dtypes import BFLOAT16, FLOAT32, Array
@@ -22,29 +32,19 @@ _SHOWN_WHOLE = 32
 
 def run(
     model: ModelPath,
-    more_inputs: Annotated[list[Path] | None, typer.Argument(metavar="", hidden=True, readable=False)] = None,
-    device: Annotated[str | None, typer.Option(help="Such as vulkan:0 or cpu. By default, the best one.")] = None,
-    precision: Annotated[str | None, typer.Option(help="native, fp32 or fp16.")] = None,
+    more_inputs: MoreInputPaths = None,
+    device: DeviceName = None,
+    precision: Precision = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail rather than fall back to another device.")] = False,
-    method: Annotated[str | None, typer.Option(help="By default forward, or the only one.")] = None,
-    inputs: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--input",
-            metavar="FILE...",
-            readable=False,
-            help="An .npz of arrays named as the inputs or in0, in1..., or an .npy for each input. By default, random.",
-        ),
-    ] = None,
+    method: MethodName = None,
+    inputs: InputPaths = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", readable=False, help="An .npz to write, with out0, out1...")
     ] = None,
     data: DataPaths = None,
 ) -> None:
     """Run a model once, and show or save its outputs."""
-    if more_inputs and not inputs:
-        raise devfw.InputError(f"give one model, and name input files with --input: what is {more_inputs[0]}?")
-    paths = [*(inputs or ()), *(more_inputs or ())]
+    paths = input_paths(inputs, more_inputs)
     if output:
         refuse_to_overwrite(output, [model, *paths, *(data or ())])
     program, chosen = flat_method(devfw.Program.read(model, data), method)

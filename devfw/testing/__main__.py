@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 
 from devfw import Error, Target, testing
+from devfw.testing.suite import NOTHING_RAN
 from devfw.wording import printable
 
 
@@ -30,7 +31,7 @@ def main() -> int:
         print(f"error: {printable(error)}", file=sys.stderr)
         return 2
     print(printable(f"{target}: {counts['passed']} passed, {counts['declined']} declined, {counts['failed']} failed"))
-    return 0 if counts["passed"] and not counts["failed"] else 1
+    return 1 if counts["failed"] else 0 if counts["passed"] else NOTHING_RAN
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ from devfw.testing.contract import CHECKS
 from devfw.testing.subject import Failure, Subject, expect_outputs
 from devfw.wording import cause, suggestion
 
+NOTHING_RAN = 3  # The exit status when no check passed and none failed.
+
 
 @dataclass(frozen=True)
 class Result:

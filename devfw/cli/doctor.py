@@ -1,0 +1,116 @@
+"""`devfw doctor`. Only child processes open drivers, so one that crashes or hangs is a finding like any other."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import typer
+
+import devfw
+from devfw import cache, progress, registry
+from devfw.cli import remedies
+from devfw.target import Target
+from devfw.wording import printable
+
+_PATIENCE_SECONDS = 180
+_SELF_TEST = "graph-*-float32"  # A convolutional block, a gated one and a transformer layer.
+
+
+def doctor() -> None:
+    """Find out why a GPU is missing or wrong, and what to do. The exit status is 1 if something is broken."""
+    _say(f"devfw {devfw.__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
+    _say(f"cache: {cache.directory()}")
+    report = _survey()
+    targets = [Target(entry["device"], entry["attrs"]) for entry in report["devices"]]
+    is_sound = [_show_backends(report["backends"]), _show_choice(report), _show_self_tests(targets)]
+    vulkan = next((entry for entry in report["backends"] if entry["name"] == "vulkan"), None)
+    for finding in remedies.for_vulkan(vulkan["reason"], targets) if vulkan else ():
+        _say(f"\n{finding.title}", *(f"  {system}: {remedy}" for system, remedy in finding.remedies.items()))
+    if not all(is_sound):
+        raise typer.Exit(1)
+
+
+def _say(*lines: str) -> None:
+    print(printable("\n".join(lines)), flush=True)
+
+
+def _in_child(*arguments: str, variables: Mapping[str, str] | None = None) -> tuple[int | None, str, str]:
+    """The exit status, None after a time-out, with what the child printed and why it failed if it did."""
+    command, environment = [sys.executable, "-P", "-X", "utf8", "-m", *arguments], {**os.environ, **(variables or {})}
+    try:
+        child = subprocess.run(
+            command, env=environment, capture_output=True, encoding="utf-8", errors="replace", timeout=_PATIENCE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return None, "", f"it gave no answer in {_PATIENCE_SECONDS} s"
+    last_words = child.stderr.strip().splitlines()[-1:]
+    return child.returncode, child.stdout, ": ".join([f"its process ended with status {child.returncode}", *last_words])
+
+
+def _listing(plugins: list[str] | None = None) -> dict[str, Any] | str:
+    """The output of `devfw devices --json`, or why there was none."""
+    variables = None if plugins is None else {"DEVFW_PLUGINS": ",".join(plugins) or "-"}
+    _, output, failure = _in_child("devfw", "devices", "--json", variables=variables)
+    try:
+        return dict(json.loads(output))
+    except ValueError:
+        return failure
+
+
+def _survey() -> dict[str, Any]:
+    with progress.task("Looking for devices"):
+        if isinstance(report := _listing(), dict):
+            return report
+        enabled = [name for name in registry.names() if registry.is_enabled(name)]
+        crashes = {name: alone for name in enabled if isinstance(alone := _listing([name]), str)}
+        report = _listing([name for name in enabled if name not in crashes])
+    if isinstance(report, str):
+        raise devfw.DeviceError(f"the devices cannot be listed: {report}")
+    for entry in report["backends"]:
+        if entry["name"] in crashes:
+            entry.update(state="broken", reason=f"it crashed while looking for devices: {crashes[entry['name']]}")
+    return report
+
+
+def _show_backends(backends: list[dict[str, str]]) -> bool:
+    _say("\nBackends")
+    for entry in backends:
+        _say(f"  {entry['name']} ({entry['package']}): {entry['state']}{entry['reason'] and ': ' + entry['reason']}")
+        if entry["state"] == "broken":
+            _say(f"    Upgrade or reinstall {entry['package']} with pip, or leave it out of DEVFW_PLUGINS.")
+    return all(entry["state"] != "broken" for entry in backends)
+
+
+def _show_choice(report: Mapping[str, Any]) -> bool:
+    _say("\nChoice of device")
+    if report["error"]:
+        _say(f"  error: {report['error']}")
+        return False
+    _say(f"  config file: {report['config'] or 'none'}", f"  {report['default']}, chosen by {report['chosen_by']}")
+    return True
+
+
+def _show_self_tests(targets: list[Target]) -> bool:
+    from devfw.testing.suite import NOTHING_RAN  # Only this command needs the suite, which is slow to import.
+
+    _say("\nSelf-test")
+    failed = False
+    for target in targets:
+        with progress.task(f"Testing {target.device}"):
+            status, output, failure = _in_child("devfw.testing", str(target.device), "-k", _SELF_TEST)
+        failures = [line for line in output.splitlines() if line.startswith("FAILED")]
+        if status == 0:
+            _say(f"  {target}: passed")
+        elif status == NOTHING_RAN:
+            _say(f"  {target}: not tested, as it declines the test's graphs")
+        else:
+            failed = True
+            _say(f"  {target}: failed", *(f"    {line}" for line in failures or [failure]))
+            _say(f"    Update its driver or plugin. `python -m devfw.testing {target.device}` runs every check.")
+    return not failed
