@@ -75,7 +75,7 @@ def register():
 
 @pytest.fixture
 def python(pytestconfig):
-    """`python(script)` or `python("-m", ...)` runs a fresh interpreter, checks its exit status, and gives the result."""
+    """`python(script)` or `python("-m", ...)` runs a fresh interpreter, checks its status, and gives the result."""
 
     def run(*args, status=0):
         arguments = ["-c", textwrap.dedent(args[0])] if len(args) == 1 and isinstance(args[0], str) else args

@@ -1,7 +1,7 @@
 """Finding the first op at which a device departs from the reference.
 
-Each op is first run with its result exposed, and judged on the operands that the device itself gave it, so that rounding
-does not add up. That undoes fusion. So the real plan is judged as well, and if it alone is wrong, it is bisected.
+Each op is first run with its result exposed, and judged on the operands that the device itself gave it, so that
+rounding does not add up. That undoes fusion, so the real plan is judged too. If it alone is wrong, it is bisected.
 """
 
 from __future__ import annotations

@@ -46,9 +46,9 @@ class Plan:
 
     def run(self, inputs: list[Any], state: dict[str, Any], on_device: bool, watch: Watcher | None) -> list[Any]:
         """The outputs but for the updates, which go into `state`."""
-        slots = inputs + [state[name] for name in self._pieces] + self._other_slots
+        slots = [*inputs, *map(state.__getitem__, self._pieces), *self._other_slots]
         for step in self.steps:
-            operands = [slots[slot] for slot in step.reads]
+            operands = list(map(slots.__getitem__, step.reads))
             if watch is not None:
                 watch(step.handle, operands)
             for slot, output in zip(step.writes, step.handle.execute(operands, on_device), strict=True):

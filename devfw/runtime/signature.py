@@ -14,6 +14,8 @@ from devfw.runtime import tensors
 from devfw.store import DeviceTensor
 from devfw.wording import counted, suggestion
 
+_NUMPY = (np.ndarray, np.generic)
+
 
 def example_shape(spec: Spec) -> tuple[int, ...]:
     return tuple(size.example if isinstance(size, Dim) else size for size in spec.shape)
@@ -34,7 +36,7 @@ class Signature:
         for spec, leaf in zip(self._method.inputs, leaves, strict=True):
             if spec.scalar:
                 values.append(_number(spec, leaf))
-            elif isinstance(leaf, np.ndarray | np.generic):
+            elif isinstance(leaf, _NUMPY):
                 values.append(tensors.plain(leaf))
             elif tensors.is_torch_tensor(leaf):
                 values.append(_array_of_tensor(spec, leaf))
@@ -112,7 +114,7 @@ def _array_of_tensor(spec: Spec, tensor: Any) -> Any:
 
 
 def _number(spec: Spec, leaf: Any) -> bool | int | float:
-    if (isinstance(leaf, np.ndarray | np.generic) or tensors.is_torch_tensor(leaf)) and tuple(leaf.shape) in ((), (1,)):
+    if (isinstance(leaf, _NUMPY) or tensors.is_torch_tensor(leaf)) and tuple(leaf.shape) in ((), (1,)):
         leaf = leaf.item()
     kind = float if spec.dtype in dtypes.FLOATS else bool if spec.dtype == dtypes.BOOL else int
     if not isinstance(leaf, kind) and not (kind is float and isinstance(leaf, int)):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,10 +52,16 @@ def from_torch(tensor: Any) -> Array:
     return plain(tensor.numpy(force=True))
 
 
-def to_torch(results: list[Any], like: Any) -> list[Any]:
-    """`results`, with each array as a tensor on the device of the tensor `like`. On the CPU they share their memory."""
+@functools.cache  # An import statement would cost every call as much as the conversion does.
+def _tensor_maker() -> Callable[[Array], Any]:
     from devfw.frontends.torch_values import tensor_over
 
+    return tensor_over
+
+
+def to_torch(results: list[Any], like: Any) -> list[Any]:
+    """`results`, with each array as a tensor on the device of the tensor `like`. On the CPU they share their memory."""
+    tensor_over = _tensor_maker()
     if like is None or like.is_cpu:
         return [tensor_over(item) if isinstance(item, np.ndarray) else item for item in results]
     return [tensor_over(item).to(like.device) if isinstance(item, np.ndarray) else item for item in results]

@@ -93,7 +93,7 @@ def test_options_lie_over_the_config(machine, tmp_path):
     for options, message in [({"levl": 2}, "Did you mean 'level'"), ({"other": {"level": "high"}}, "other.level")]:
         with pytest.raises(devfw.ConfigError, match=message):
             chosen(options=options)
-    with pytest.raises(devfw.ConfigError, match="unknown key 'options.level'"):
+    with pytest.raises(devfw.ConfigError, match=r"unknown key 'options.level'"):
         chosen(device="reference", options={"level": 1})
     with pytest.raises(devfw.ConfigError, match="Did you mean 'fp16'"):
         chosen(precision="float16")

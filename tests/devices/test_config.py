@@ -93,7 +93,7 @@ def test_where_the_config_is_looked_for(tmp_path, monkeypatch):
         path.write_text("[tool.devfw]\nstrict = true" if path.stem == "pyproject" else "strict = true")
         assert config.current() == config.Config(path, strict=True)
     monkeypatch.setenv("DEVFW_CONFIG", str(tmp_path / "named.cfg"))
-    with pytest.raises(devfw.ConfigError, match="DEVFW_CONFIG: .*named.cfg: the file cannot be read"):
+    with pytest.raises(devfw.ConfigError, match=r"DEVFW_CONFIG: .*named.cfg: the file cannot be read"):
         config.current()
     (tmp_path / "named.cfg").touch()
     assert config.current() == config.Config(tmp_path / "named.cfg")

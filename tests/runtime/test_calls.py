@@ -143,7 +143,7 @@ def test_methods_by_name():
     negate = devfw.compile(devfw.Program(methods), device="reference").method("neg")
     assert_array_equal(negate(rows()), -rows())  # The method keeps its model alive.
     model = devfw.compile(devfw.Program(methods), device="reference")
-    with pytest.raises(devfw.InputError, match="no method 'forward'.*neg, abs"):
+    with pytest.raises(devfw.InputError, match=r"no method 'forward'.*neg, abs"):
         model(rows())
     with pytest.raises(devfw.InputError, match="Did you mean 'abs'"):
         model.method("abz")
@@ -178,11 +178,11 @@ def test_on_device_works_on_every_backend(device):
 
 
 def test_misuse_of_compile_is_explained():
-    with pytest.raises(devfw.InputError, match="devfw.load"):
+    with pytest.raises(devfw.InputError, match=r"devfw.load"):
         devfw.compile("model.pte")
     with pytest.raises(devfw.InputError, match="example inputs"):
         devfw.compile(torch.nn.ReLU())
-    with pytest.raises(devfw.InputError, match="devfw.export"):
+    with pytest.raises(devfw.InputError, match=r"devfw.export"):
         devfw.compile(layer(), (rows(),))
     with pytest.raises(devfw.Error, match="Send its Program"):
         pickle.dumps(devfw.compile(layer(), device="reference"))
