@@ -27,6 +27,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     threads: int | None = pydantic.Field(None, ge=1, le=MAX_THREADS, description="Default: the target's cores.")
     fusion: bool = pydantic.Field(True, description="Fuse pointwise ops with their neighbours.")
     winograd: bool = pydantic.Field(True, description="Let 3x3 convolutions take fewer multiplications.")
+    strassen: bool = pydantic.Field(True, description="Let large matrix products take fewer multiplications.")
 
 
 class Handle:
@@ -62,7 +63,7 @@ def init(graph: Graph, target: devfw.Target, options: Options | None, store: Sto
     from devfw_cpu.plan import Plan
 
     options = options or Options()
-    machine = Machine.of(target, options.threads, options.winograd)
+    machine = Machine.of(target, options)
     return Handle(Plan(graph, machine, target.device, store, fuse=options.fusion))
 
 

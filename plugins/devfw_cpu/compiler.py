@@ -35,6 +35,9 @@ class CpuPolicy(Policy):
         """Any view will do. A prologue is taken where each element is read once."""
         if anchor.op in opset.ROW_OPS or anchor.op == "scatter":
             return True
+        if anchor.op == "matmul" and position == 0:
+            # The copy that this asks for usually ends up in the epilogue of the kernel before.
+            return matmul.has_whole_rows(anchor.inputs[0], operand)
         return not operand.args
 
 

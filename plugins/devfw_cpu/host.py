@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from devfw import ConfigError, Target
-from devfw_cpu import isa
+from devfw_cpu import Options, isa
 from devfw_cpu.isa import Isa
 
 _CPUS = Path("/sys/devices/system/cpu")
@@ -26,16 +26,17 @@ class Machine:
     l1_bytes: int
     l2_bytes: int
     winograd: bool
+    strassen: bool
 
     @staticmethod
-    def of(target: Target, threads: int | None, winograd: bool) -> "Machine":
+    def of(target: Target, options: Options) -> "Machine":
         attrs: dict[str, Any] = {**_hardware(), **target.attrs}
         if attrs["isa"] not in isa.runnable():
             choices = ", ".join(isa.runnable())
             raise ConfigError(f"this CPU cannot run the target's isa {attrs['isa']!r}. It can run: {choices}.")
         l1_bytes, l2_bytes = (max(attrs[name], 4096) for name in ("l1_bytes", "l2_bytes"))
-        threads = threads or max(attrs.get("cores") or usable_cores(), 1)
-        return Machine(isa.runnable()[attrs["isa"]], threads, l1_bytes, l2_bytes, winograd)
+        threads = options.threads or max(attrs.get("cores") or usable_cores(), 1)
+        return Machine(isa.runnable()[attrs["isa"]], threads, l1_bytes, l2_bytes, options.winograd, options.strassen)
 
 
 def _read(path: Path) -> str:

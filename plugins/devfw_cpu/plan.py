@@ -81,7 +81,7 @@ class Plan:
         used = [[buffer for placed in phase for buffer in placed.buffers] for phase in self.phases]
         self._arena = fusion.plan_memory(used, memory.CACHE_LINE)
         self._memory = memory.allocate(self._arena.size)
-        self._weights: list[_Weight] = []
+        self.weights: list[_Weight] = []
         self._faults: list[Fault] = []
         self._external = {
             buffer: number for number, buffer in enumerate(dict.fromkeys(self._inputs + schedule.outputs))
@@ -132,8 +132,8 @@ class Plan:
                 self._slabs.copy(packing.pack(constant)) if packing else np.ascontiguousarray(constant.value)
             )
 
-        self._weights.append(self._store.get((constant.key, packing), make))
-        return memory.address_of(self._weights[-1].array)
+        self.weights.append(self._store.get((constant.key, packing), make))
+        return memory.address_of(self.weights[-1].array)
 
     def _take(self, buffer: Buffer, value: Array | DeviceTensor) -> Array | StateTensor:
         if isinstance(value, StateTensor):

@@ -14,6 +14,7 @@ from devfw_cpu.codegen.values import Value, join
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # Adding this rounds to an integer, which then lies in the sum's low bits.
+_ROUNDER_BITS = 0x4B400000
 
 _EXP = (1.0, 1.0, 0.499999996, 0.166665772, 0.0416668536, 0.00836316228, 0.00139013005)
 _TANH_ABOVE = (1.0, 0.133797187, 0.00349403541, 2.05834938e-05, 1.33190866e-08)
@@ -39,14 +40,6 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """A number near 1 and an integer `n`, such that the number times `2**n` is `exp(x)`."""
-    shifted = x.multiply_add(1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
-    rest = whole.multiply_add(-_LN2_LOW, whole.multiply_add(-_LN2_HIGH, x))
-    return _polynomial(rest, _EXP), shifted.bits_as(INT32) - 0x4B400000
-
-
 def _power_of_two(exponent: Value) -> Value:
     return ((exponent + 127) << 23).bits_as(FLOAT32)
 
@@ -57,7 +50,10 @@ def exp(x: Value) -> Value:
     # Masks are full of huge negative numbers, and many processors take 100 times as long over a product that
     # underflows. So what must be zero is never computed.
     vanishes = x < -104.0
-    near_one, exponent = _exp_parts(vanishes.select(0.0, x.at_most(89.0)))
+    bounded = vanishes.select(0.0, x.at_most(89.0))
+    shifted = bounded.multiply_add(1 / math.log(2), _ROUNDER)
+    whole, exponent = shifted - _ROUNDER, shifted.bits_as(INT32) - _ROUNDER_BITS
+    near_one = _polynomial(whole.multiply_add(-_LN2_LOW, whole.multiply_add(-_LN2_HIGH, bounded)), _EXP)
     half = exponent >> 1  # Two factors reach the subnormals and infinity.
     return vanishes.select(0.0, near_one * _power_of_two(half) * _power_of_two(exponent - half))
 
@@ -66,8 +62,9 @@ def softmax_weight(x: Value) -> Value:
     """`exp(x)` for `x <= 0`, but zero where it is too small to count beside `exp(0)`."""
     if x.dtype != FLOAT32:
         return exp(x)
-    near_one, exponent = _exp_parts(x.at_least(-64.0))
-    return (x < -64.0).select(0.0, near_one * _power_of_two(exponent))
+    shifted = x.multiply_add(1 / math.log(2), _ROUNDER + 127)  # The low bits are a biased exponent.
+    near_one = _polynomial((shifted - (_ROUNDER + 127)).multiply_add(-math.log(2), x), _EXP)
+    return (x < -64.0).select(0.0, near_one * (shifted.bits_as(INT32) << 23).bits_as(FLOAT32))
 
 
 def _odd_step(x: Value, above: Sequence[float], below: Sequence[float], flat_from: float) -> Value:

@@ -30,7 +30,7 @@ class Variable:
 
     def __init__(self, code: Function, initial: Value) -> None:
         self._code, self._dtype, self._lanes = code, initial.dtype, initial.lanes
-        self._slot = code.pure(f"alloca {initial.type} ; {code.fresh_name()}", ADDRESS, 1)
+        self._slot = code.stack_slot(initial.type)
         self.value = initial
 
     @property
@@ -51,14 +51,21 @@ class Function:
         self._scopes = [_Scope()]
         self._serials = itertools.count()
         self._declarations: dict[str, None] = {}
+        self._slots: list[str] = []
         self.arguments = [Value(self, self.fresh_name(), dtype, 1, 0) for dtype in argument_types]
 
     def text(self) -> str:
         head = f"define void @{ENTRY}({', '.join(map(str, self.arguments))}) nounwind {{"
-        return "\n".join([*self._declarations, head, *self._scopes[0].lines, "ret void", "}"])
+        return "\n".join([*self._declarations, head, *self._slots, *self._scopes[0].lines, "ret void", "}"])
 
     def fresh_name(self) -> str:
         return f"%v{next(self._serials)}"
+
+    def stack_slot(self, llvm_type: str) -> Value:
+        """LLVM moves a slot into a register only if the function's first block allocates it."""
+        slot = Value(self, self.fresh_name(), ADDRESS, 1, 0)
+        self._slots.append(f"{slot.name} = alloca {llvm_type}")
+        return slot
 
     def statement(self, text: str) -> None:
         self._scopes[-1].lines.append(text)
@@ -115,9 +122,7 @@ class Function:
         self.statement(f"{name[1:]}:")
 
     @contextmanager
-    def when(self, condition: Value | bool) -> Iterator[None]:
-        if isinstance(condition, bool):
-            condition = self.index(condition).nonzero()
+    def when(self, condition: Value) -> Iterator[None]:
         body, after = self.fresh_name(), self.fresh_name()
         with self._scope():
             self.statement(f"br {condition}, label {body}, label {after}")

@@ -192,8 +192,12 @@ def join(scalars: Sequence[Value], lanes: int | None = None) -> Value:
     return result
 
 
-def smaller(a: Index, b: Index) -> Index:
-    return a.at_most(b) if isinstance(a, Value) else b.at_most(a) if isinstance(b, Value) else min(a, b)
+def concatenate(vectors: Sequence[Value]) -> Value:
+    """One long vector from a power of two of equal ones."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = concatenate(vectors[: len(vectors) // 2]), concatenate(vectors[len(vectors) // 2 :])
+    return low.shuffle(range(2 * low.lanes), high)
 
 
 class Pointer:

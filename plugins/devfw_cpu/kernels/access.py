@@ -12,6 +12,10 @@ from devfw_cpu.codegen import pointwise
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.values import Index, Pointer, Value, join
 from devfw_cpu.kernels.step import Step
+from devfw_cpu.memory import CACHE_LINE
+
+_CHEAP_OPS = {"result", "literal", "add", "sub", "mul", "div", "maximum", "minimum"}
+_CHEAP_LENGTH = 16
 
 Dims = Sequence[tuple[int, int]]
 
@@ -137,3 +141,19 @@ def finish(code: Step, writes: Sequence[Write], at: Cursor, result: Value | None
     """Make a kernel's writes, given what its anchor has computed."""
     for write, value in zip(writes, evaluate_all(code, [write.value for write in writes], at, result), strict=True):
         store(code, write.place, at, value)
+
+
+def prefetch(code: Step, writes: Sequence[Write], at: Cursor) -> None:
+    """Ask for the cache lines that `finish` will touch, in the tensors that are as large as the result."""
+    loads = [expr.plain for expr in walk(write.value for write in writes) if expr.plain]
+    for place in dict.fromkeys([*loads, *(write.place for write in writes)]):
+        if all(stride for _, stride in place.layout.dims):
+            pointers, contiguous = locate(code, place, at)
+            for lane in range(0, at.lanes if contiguous else 0, CACHE_LINE // place.buffer.dtype.itemsize):
+                (pointers[0] + lane).prefetch()
+
+
+def is_cheap(writes: Sequence[Write]) -> bool:
+    """Whether an epilogue is short enough to be written out many times."""
+    expressions = walk(write.value for write in writes)
+    return len(expressions) <= _CHEAP_LENGTH and all(expr.op in _CHEAP_OPS or expr.plain for expr in expressions)

@@ -1,13 +1,16 @@
 """Fused attention. No score matrix is written, and the keys beyond `limit` cost nothing."""
 
 import math
-from functools import reduce
+from collections.abc import Callable
 
+from devfw.fusion import Expr, Layout, load
 from devfw.ir.dtypes import INT32, INT64
+from devfw.ir.node import Shape
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.elementary import softmax_weight
-from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value, join
+from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value, concatenate, join
 from devfw_cpu.kernels.access import Cursor, evaluate, finish
+from devfw_cpu.kernels.maps import staged
 from devfw_cpu.kernels.step import Build, Span
 from devfw_cpu.kernels.tiles import Product, microkernel
 from devfw_cpu.memory import CACHE_LINE, ceil_div, round_up
@@ -18,11 +21,9 @@ _MOST_SUMS = 8  # Vectors of one query's result that are summed in registers.
 
 
 class _Attention:
-    def __init__(self, build: Build) -> None:
-        self.build, self.code, node = build, build.step(), build.anchor
-        names = ("q", "k", "v", *node.attrs["extras"])
-        self.operands = dict(zip(names, build.kernel.operands, strict=True))
-        self.shapes = {name: source.shape for name, source in zip(names, node.inputs, strict=True)}
+    def __init__(self, build: Build, operands: dict[str, Expr]) -> None:
+        self.build, self.code, self.operands, node = build, build.step(), operands, build.anchor
+        self.shapes = {name: source.shape for name, source in zip(operands, node.inputs, strict=True)}
         self.dtype, (self.batches, self.heads, self.queries, self.width) = node.dtype, node.shape
         _, key_heads, self.keys, self.depth = self.shapes["k"]
         self.sharing, self.scale = self.heads // key_heads, self.code.number(node.attrs["scale"], node.dtype)
@@ -115,8 +116,8 @@ class _ManyQueries(_Attention):
     the weights that come of them, and the softmax never has to combine lanes.
     """
 
-    def __init__(self, build: Build) -> None:
-        super().__init__(build)
+    def __init__(self, build: Build, operands: dict[str, Expr]) -> None:
+        super().__init__(build, operands)
         code, dtype = self.code, self.dtype
         self._lanes, self._panel = code.isa.lanes(dtype), code.isa.panel_width(dtype)
         self._key_block = ceil_div(self.keys, ceil_div(self.keys, _MOST_KEYS))
@@ -164,11 +165,15 @@ class _ManyQueries(_Attention):
         """The query in the first lane of a vector. Vectors beyond the last repeat it."""
         return (first + lane).at_most(self.code.stride(self.queries - self._lanes))
 
+    def _for_panel(self, first: Value, vector: Callable[[Value], Value]) -> Value:
+        """A lane for each query of a panel. Work on so long a vector also gives the processor independent chains."""
+        return concatenate([vector(self._query(first, lane)) for lane in range(0, self._panel, self._lanes)])
+
+    def _limits(self, batch: Index, first: Value) -> Value:
+        return self._for_panel(first, lambda query: self.limits(batch, query, self._lanes))
+
     def _seen(self, batch: Index, first: Value) -> Value:
-        limits = (
-            self.limits(batch, self._query(first, lane), self._lanes) for lane in range(0, self._panel, self._lanes)
-        )
-        return convert(reduce(Value.at_least, limits).fold(Value.at_least), INT64)
+        return convert(self._limits(batch, first).fold(Value.at_least), INT64)
 
     def _begin(self, batch: Index, head: Index, first: Value, state: Pointer) -> None:
         code, lanes, panel = self.code, self._lanes, self._panel
@@ -190,45 +195,45 @@ class _ManyQueries(_Attention):
                         self.read(name, (batch, head, key, column), lanes)
                     )
 
-    def _multiply(self, table: Pointer, rows: Index, depth: Index, panel: Pointer, sums: Pointer, stride: int) -> None:
-        code, accumulate = self.code, int(table is self._value_table)
-        routine = code.routine(microkernel(code.isa, self.dtype, code.isa.tile_vectors, stride))
-        code.call(routine, *Product(table, 1, rows, 1, 0, depth, panel, sums, self._panel, accumulate, panel, 0))
+    def _multiply(self, product: Product, element_stride: int) -> None:
+        code = self.code
+        code.call(code.routine(microkernel(code.isa, self.dtype, code.isa.tile_vectors, element_stride)), *product)
 
     def _attend(self, batch: Index, head: Index, first: Value, keys: Span, state: Pointer) -> None:
-        code, lanes, panel, count = self.code, self._lanes, self._panel, keys.stop - keys.start
+        code, panel, count = self.code, self._panel, keys.stop - keys.start
         results = state + self.depth * panel
-        self._multiply(self._key_table, count, self.depth, state, self._scores, 1)
-        with code.loop(0, panel, lanes) as lane:
-            top_home, total_home = results + lane + self.width * panel, results + lane + (self.width + 1) * panel
-            old_top = top_home.load(lanes)
-            top = self._mask((batch, head, self._query(first, lane)), keys, self._scores + lane).at_least(old_top)
-            top_home.store(top)
-            total = code.variable(code.constant(0, self.dtype, lanes))
-            with code.loop(0, count) as key:
-                home = self._scores + lane + key * panel
-                weight = softmax_weight(home.load(lanes) - _finite(top))
-                home.store(weight)
-                total.value += weight
-            fade = softmax_weight(old_top - _finite(top))
-            total_home.store(total_home.load(lanes).multiply_add(fade, total.value))
-            with code.when(code.index(keys.start) > 0), code.loop(0, self.width) as column:
-                home = results + lane + column * panel
-                home.store(home.load(lanes) * fade)
-        self._multiply(self._value_table, self.width, count, self._scores, results, self._value_stride)
+        top_home, total_home = results + self.width * panel, results + (self.width + 1) * panel
+        self._multiply(Product(self._key_table, count, self.depth, state, self._scores, panel), 1)
+        old_top = top_home.load(panel)
+        top = self._mask(batch, head, first, keys).at_least(old_top)
+        top_home.store(top)
+        total = code.variable(code.constant(0, self.dtype, panel))
+        with code.loop(0, count) as key:
+            home = self._scores + key * panel
+            weight = softmax_weight(home.load(panel) - _finite(top))
+            home.store(weight)
+            total.value += weight
+        fade = softmax_weight(old_top - _finite(top))
+        total_home.store(total_home.load(panel).multiply_add(fade, total.value))
+        with code.when(code.index(keys.start) > 0), code.loop(0, self.width) as column:
+            home = results + column * panel
+            home.store(home.load(panel) * fade)
+        mixing = Product(self._value_table, self.width, count, self._scores, results, panel)
+        self._multiply(mixing._replace(accumulate=keys.start), self._value_stride)
 
-    def _mask(self, at: tuple[Index, Index, Value], keys: Span, scores: Pointer) -> Value:
-        """Apply the mask and the limits to one vector of queries, and give their highest scores."""
-        code, lanes = self.code, self._lanes
-        top, limits = code.variable(code.constant(-math.inf, self.dtype, lanes)), self.limits(at[0], at[2], lanes)
+    def _mask(self, batch: Index, head: Index, first: Value, keys: Span) -> Value:
+        """Apply the mask and the limits to the scores, and give each query's highest."""
+        code, limits = self.code, self._limits(batch, first)
+        top = code.variable(code.constant(-math.inf, self.dtype, self._panel))
         with code.loop(*keys) as key:
-            home = scores + (key - keys.start) * self._panel
-            score = home.load(lanes)
+            home = self._scores + (key - keys.start) * self._panel
+            score = home.load(self._panel)
             if "mask" in self.operands:
-                score += self.read("mask", (*at, key), lanes, axis=2)
+                score += self._for_panel(first, lambda at: self.read("mask", (batch, head, at, key), self._lanes, 2))
             if "limit" in self.operands:
                 score = (limits > convert(key, INT32)).select(score, -math.inf)
-            home.store(score)
+            if self.build.anchor.attrs["extras"]:
+                home.store(score)
             top.value = top.value.at_least(score)
         return top.value
 
@@ -245,6 +250,24 @@ class _ManyQueries(_Attention):
                 self.write_result((batch, head, self._query(first, vector) + lane, column), result * scale)
 
 
+def _queries_adjacent(build: Build, mask: Expr, shape: Shape) -> Expr:
+    """The mask, transposed beforehand if all the heads would otherwise gather the same one."""
+    (batches, heads, queries, keys), place = shape, mask.plain
+    strides = place.layout.strides(shape) if place else None
+    if not place or not strides or heads == 1 or strides[1] or not strides[3] or strides[2] in (0, 1):
+        return mask
+    distinct = batches if strides[0] else 1
+    turned = Layout.of([(distinct, strides[0]), (keys, strides[3]), (queries, strides[2])], place.layout.offset)
+    copy = staged(build, load(place.buffer, turned), turned.size, mask.dtype).buffer
+    return load(
+        copy, Layout.of([(batches, keys * queries * (distinct > 1)), (heads, 0), (queries, 1), (keys, queries)])
+    )
+
+
 def generate_attention(build: Build) -> None:
     many = build.anchor.shape[2] >= build.isa.lanes(build.anchor.dtype)
-    (_ManyQueries if many else _OneQuery)(build).write()
+    names = ("q", "k", "v", *build.anchor.attrs["extras"])
+    operands = dict(zip(names, build.kernel.operands, strict=True))
+    if many and "mask" in operands:
+        operands["mask"] = _queries_adjacent(build, operands["mask"], build.anchor.inputs[3].shape)
+    (_ManyQueries if many else _OneQuery)(build, operands).write()

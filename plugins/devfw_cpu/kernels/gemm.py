@@ -1,23 +1,27 @@
 """The loops around the microkernel: which block of a product each task takes, and its epilogue."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from devfw.ir import Constant
 from devfw.ir.dtypes import UINT8, DType
-from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
+from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value, concatenate
 from devfw_cpu.host import Machine
 from devfw_cpu.kernels import decoding
-from devfw_cpu.kernels.access import Cursor, evaluate, finish
+from devfw_cpu.kernels.access import Cursor, evaluate, finish, is_cheap, prefetch
 from devfw_cpu.kernels.panels import Dense, Format
 from devfw_cpu.kernels.step import TASK_ELEMENTS, Build, Packing, Span, Step
-from devfw_cpu.kernels.tiles import Product, microkernel
+from devfw_cpu.kernels.tiles import Product, Tiles, microkernel
 from devfw_cpu.memory import ceil_div, round_up
 
-_DEEPEST_BLOCK = 1024  # Deeper products go in blocks, so that a panel and many rows share the L2 cache.
+DEEPEST_BLOCK = 1024  # Deeper products go in blocks, so that a panel and many rows share the L2 cache.
 _WIDEST_BLOCK = 128
 _TALLEST_BLOCK = 256
 _EDGE_COST = 6  # Fetching a block's row or column costs about as much as multiplying it by this many others.
+_SHALLOW = 256
+_SPILL_COST = 6  # Passing a sum through memory costs about as much as this many steps of the product.
+_LARGE = 1 << 20  # Multiplications in a product that is worth a longer compile.
 
 
 class Sizes(NamedTuple):
@@ -46,22 +50,23 @@ def _even_block(size: int, most: int, unit: int = 1) -> int:
     return round_up(ceil_div(size, ceil_div(size, max(most, 1))), unit)
 
 
-def choose_blocks(sizes: Sizes, form: Format, machine: Machine) -> Blocks:
+def choose_blocks(sizes: Sizes, form: Format, machine: Machine, products: int = 1) -> Blocks:
+    """The blocks of a task, which may stand for several `products` of that size."""
     itemsize, width, tile = form.dtype.itemsize, machine.isa.panel_width(form.dtype), machine.isa.tile_rows
-    depth = _even_block(sizes.depth, _DEEPEST_BLOCK, form.group)
-    taps = _even_block(sizes.taps, _DEEPEST_BLOCK // sizes.depth)
-    widest = _even_block(sizes.columns, _WIDEST_BLOCK, width)
-    if sizes.taps * sizes.depth * sizes.columns * itemsize <= machine.l2_bytes // 4:
+    depth = _even_block(sizes.depth, DEEPEST_BLOCK, form.group)
+    taps = _even_block(sizes.taps, DEEPEST_BLOCK // sizes.depth)
+    widest = _even_block(sizes.columns, _WIDEST_BLOCK // min(products, 2), width)
+    if products * sizes.taps * sizes.depth * sizes.columns * itemsize <= machine.l2_bytes // 4:
         # The weights stay in L2, so it is the rows and their sums that should stay in L1.
         tallest = max(4 * tile, machine.l1_bytes * 3 // 4 // ((widest + taps * depth) * itemsize))
     else:
-        tallest = machine.l2_bytes * 3 // 4 // ((widest + taps * depth) * itemsize)
+        tallest = machine.l2_bytes * 3 // 4 // ((products * widest + taps * depth) * itemsize)
     tallest = _even_block(sizes.rows, min(tallest, _TALLEST_BLOCK), tile)
 
     def duration(block: tuple[int, int]) -> float:
         rows, columns = block
         tasks = sizes.batches * ceil_div(sizes.rows, rows) * ceil_div(sizes.columns, columns)
-        work = (rows * columns + _EDGE_COST * (rows + columns)) * sizes.taps * sizes.depth
+        work = (rows * columns + _EDGE_COST * (rows + columns)) * sizes.taps * sizes.depth * products
         # Threads never run quite evenly, and the last task may start when the others end.
         return (ceil_div(tasks, machine.threads) + (machine.threads > 1) / 2) * (work + 4 * TASK_ELEMENTS)
 
@@ -99,7 +104,7 @@ def pack_each_run(build: Build, sizes: Sizes, locate: Locate) -> Weights:
 
 def _slot(code: Step, dtype: DType, lanes: int, count: Value, column: Value) -> Value:
     """Where panels and sums hold a vector of columns. Fewer columns than fill a register lie in their own order."""
-    return count if lanes == code.isa.lanes(dtype) else column
+    return count if lanes >= code.isa.lanes(dtype) else column
 
 
 def write_sums(
@@ -107,11 +112,40 @@ def write_sums(
 ) -> None:
     """Run the epilogue over a `block` of one batch, some rows and some columns."""
     code, (batch, rows, columns) = build.steps[-1], block
-    lanes = code.lanes_for(total_columns, sums.dtype)
+    # Two registers at a time hide the latency of a long epilogue.
+    pair = 2 * code.isa.lanes(sums.dtype)
+    lanes = code.lanes_for(total_columns, sums.dtype) if total_columns % pair else pair
     with code.loop(*rows) as row, code.vectors(columns, total_columns, lanes) as (count, column):
         line = sums + ((row - rows.start) * stride - columns.start)
         total = (line + _slot(code, sums.dtype, lanes, count, column)).load(lanes)
         finish(code, build.kernel.writes, locate(batch.start, row, column, lanes), total)
+
+
+def _finishes_in_registers(build: Build, sizes: Sizes, blocks: Blocks, width: int) -> bool:
+    """Whether to write the tile out inside this step, with its epilogue.
+
+    In a shallow product, that hides the traffic of the result behind the arithmetic. It takes longer to compile, and
+    the last tile repeats some rows.
+    """
+    depth, tile = sizes.taps * sizes.depth, build.isa.tile_rows
+    whole = (blocks.taps, blocks.depth) == (sizes.taps, sizes.depth) and sizes.columns % width == 0
+    pays = depth <= _SHALLOW and -sizes.rows % tile * depth < _SPILL_COST * sizes.rows
+    return whole and pays and sizes.rows >= tile and math.prod(sizes) >= _LARGE and is_cheap(build.kernel.writes)
+
+
+def _finish_tiles(build: Build, product: Product, corner: tuple[Index, Index, Value], locate: Locate) -> None:
+    code, (batch, top, column), isa = build.steps[-1], corner, build.isa
+    tiles, lanes = Tiles(code, product, isa.tile_vectors), isa.lanes(product.panel.dtype)
+    with code.loop(0, product.rows, isa.tile_rows) as count:
+        first = count.at_most(product.rows - isa.tile_rows)
+        rows = [top + first + row for row in range(isa.tile_rows)]
+        for row in rows:
+            prefetch(code, build.kernel.writes, locate(batch, row, column, lanes * isa.tile_vectors))
+        sums = tiles.zeros(isa.tile_rows)
+        tiles.add_to(sums, first)
+        for number, row in enumerate(rows):
+            line = concatenate([total.value for total in sums[number * isa.tile_vectors :][: isa.tile_vectors]])
+            finish(code, build.kernel.writes, locate(batch, row, column, line.lanes), line)
 
 
 def panel_routine(code: Step, dtype: DType, columns: int, column: Value) -> Value:
@@ -124,9 +158,12 @@ def panel_routine(code: Step, dtype: DType, columns: int, column: Value) -> Valu
 
 
 def multiply(build: Build, sizes: Sizes, form: Format, weights: Weights, fill: FillTable, locate: Locate) -> None:
-    code, dtype, blocks = build.step(), form.dtype, choose_blocks(sizes, form, build.machine)
+    """Write the product into the last step."""
+    code, dtype, blocks = build.steps[-1], form.dtype, choose_blocks(sizes, form, build.machine)
     width, grid = code.isa.panel_width(dtype), (sizes.batches, sizes.rows, sizes.columns)
-    batch, rows, columns = block = code.divide(grid, (1, blocks.rows, blocks.columns))
+    batch, rows, columns = code.divide(grid, (1, blocks.rows, blocks.columns))
+    if in_registers := _finishes_in_registers(build, sizes, blocks, width):
+        rows = Span(code.index(rows.start).at_most(code.size(sizes.rows - code.isa.tile_rows)), rows.stop)
     table = code.scratch(ADDRESS, blocks.rows * sizes.taps)
     sums, sums_stride = code.scratch(dtype, blocks.rows * blocks.columns), code.size(blocks.columns)
     fill(code, table, code.index(batch.start), rows)
@@ -155,15 +192,14 @@ def multiply(build: Build, sizes: Sizes, form: Format, weights: Weights, fill: F
                 sums=sums + (column - columns.start),
                 sums_stride=sums_stride,
                 accumulate=start,
-                upcoming=upcoming,
-                upcoming_bytes=extent,
-            )
-            code.call(panel_routine(code, dtype, sizes.columns, column), *product)
-    write_sums(build, sums, sums_stride, block, sizes.columns, locate)
-
-
-def _is_plain(form: Format) -> bool:
-    return isinstance(form, Dense) and form.stored == form.dtype
+            ).fetching_one(upcoming, extent)
+            if in_registers:
+                product = product._replace(taps=sizes.taps, table_stride=sizes.taps, offset=0)
+                _finish_tiles(build, product, (batch.start, rows.start, column), locate)
+            else:
+                code.call(panel_routine(code, dtype, sizes.columns, column), *product)
+    if not in_registers:
+        write_sums(build, sums, sums_stride, (batch, rows, columns), sizes.columns, locate)
 
 
 def _bytes(form: Format, depth: Value) -> Value:
@@ -174,8 +210,8 @@ def _bytes(form: Format, depth: Value) -> Value:
 
 
 def _expanded(code: Step, form: Format, panel: Pointer, depth: Value, most: int) -> Pointer:
-    if _is_plain(form):
-        return panel
+    if isinstance(form, Dense) and form.stored == form.dtype:
+        return panel.to(form.dtype)
     room = code.scratch(form.dtype, most * code.isa.panel_width(form.dtype))
     code.call(code.routine(decoding.expander(form)), panel, depth // form.group, room)
     return room

@@ -1,11 +1,13 @@
 """Matrix products."""
 
 import math
+from contextlib import nullcontext
 
-from devfw.fusion import Place
+from devfw.fusion import Expr, Place
+from devfw.ir import Constant, Node
 from devfw.ir.dtypes import FLOAT32
 from devfw_cpu.codegen.values import Index, Pointer, Value
-from devfw_cpu.kernels import decoding, gemm
+from devfw_cpu.kernels import decoding, gemm, strassen
 from devfw_cpu.kernels.access import Cursor, evaluate, locate
 from devfw_cpu.kernels.maps import staged
 from devfw_cpu.kernels.panels import Format, dense_format, format_of
@@ -31,24 +33,32 @@ def generate_matmul(build: Build) -> None:
     elif sizes.rows <= decoding.most_rows(form) and node.dtype == FLOAT32:
         _multiply_few_rows(build, sizes, form, weights, in_result)
         return
-    left = _left_in_rows(build, sizes)
+    left = _left_in_rows(build)
 
     def fill(code: Step, table: Pointer, batch: Value, rows: Span) -> None:
         with code.loop(*rows) as row:
             (start,), _ = locate(code, left, Cursor((batches, sizes.rows, depth), (batch, row, 0)))
             (table + (row - rows.start)).store(start.address)
 
-    gemm.multiply(build, sizes, form, weights, fill, in_result)
+    tries_strassen = isinstance(right, Constant) and strassen.applies(build, sizes, form)
+    declined = strassen.Strassen(build, sizes, weights, in_result).write() if tries_strassen else None
+    code = build.step()
+    with code.when(declined(code)) if declined else nullcontext():
+        gemm.multiply(build, sizes, form, weights, fill, in_result)
 
 
-def _left_in_rows(build: Build, sizes: gemm.Sizes) -> Place:
-    """The left operand in its arithmetic type, with each row in one piece."""
-    operand, dtype = build.kernel.operands[0], build.anchor.dtype
-    place, rows = operand.plain, sizes.batches * sizes.rows
-    axes = place.layout.split((rows, sizes.depth)) if place and place.buffer.dtype == dtype else None
-    if place and axes and axes[1] in ((), ((sizes.depth, 1),)):
-        return place
-    return staged(build, operand, rows * sizes.depth, dtype)
+def has_whole_rows(left: Node, operand: Expr) -> bool:
+    """Whether each row of a left operand lies in one piece."""
+    depth = left.shape[-1]
+    axes = operand.plain.layout.split((left.size // depth, depth)) if operand.plain else None
+    return axes is not None and axes[1] in ((), ((depth, 1),))
+
+
+def _left_in_rows(build: Build) -> Place:
+    left, operand, dtype = build.anchor.inputs[0], build.kernel.operands[0], build.anchor.dtype
+    if operand.plain and operand.plain.buffer.dtype == dtype and has_whole_rows(left, operand):
+        return operand.plain
+    return staged(build, operand, left.size, dtype)
 
 
 def _multiply_few_rows(build: Build, sizes: gemm.Sizes, form: Format, weights: gemm.Weights, at: gemm.Locate) -> None:

@@ -160,19 +160,14 @@ class _Winograd:
                 panel = weights + (column // self._width * points + point) * matrix
                 product = Product(
                     table=table,
-                    table_stride=1,
                     rows=tiles.stop - tiles.start,
-                    taps=1,
                     offset=point * self._point_stride,
                     depth=self._channels,
                     panel=panel,
                     sums=self._sums + point * self._width,
                     sums_stride=points * self._width,
-                    accumulate=0,
-                    upcoming=panel + matrix,
-                    upcoming_bytes=matrix * 4,
                 )
-                code.call(routine, *product)
+                code.call(routine, *product.fetching_one(panel + matrix, matrix * 4))
             with code.loop(*tiles) as number:
                 sums = self._sums + (number - tiles.start) * (points * self._width)
                 self._transform_output(number, sums, Span(column, (column + self._width).at_most(columns.stop)))
