@@ -13,7 +13,14 @@ from torch.utils import _pytree as pytree
 from devfw.errors import Unsupported
 from devfw.frontends.lowering import host_reason
 from devfw.frontends.table import TABLE
-from devfw.frontends.torch_functional import is_check, named_arguments, out_of_place_name, storage_of, tensors_of
+from devfw.frontends.torch_functional import (
+    inlined_body,
+    is_check,
+    named_arguments,
+    out_of_place_name,
+    storage_of,
+    tensors_of,
+)
 from devfw.frontends.torch_values import numpy_type
 from devfw.ir import dtypes
 from devfw.program import Argument, Block, Call, Ref, WeightRef
@@ -164,6 +171,8 @@ class CallWriter:
         if isinstance(node.target, torch._ops.OpOverload):
             return self._op(node)
         if isinstance(node.target, torch._ops.HigherOrderOperator):
+            if block := inlined_body(node):
+                return self.write(block[0], self._argument(block[1]))
             if name == "cond":
                 return self._cond(node)
             if name == "auto_functionalized":

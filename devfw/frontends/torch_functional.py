@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._export import config as export_config
 from torch._inductor import config as inductor_config
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
@@ -38,14 +39,31 @@ def is_check(target: object) -> bool:
     return str(target).startswith(("aten._assert_tensor_metadata.", "aten._assert_async.", "aten.sym_constrain_range"))
 
 
-def out_of_place_name(target: object) -> str:
+def out_of_place_name(target: Any) -> str:
     """The name of an op, or for one like `aten.add_.Tensor`, the name of `aten.add.Tensor`."""
-    return str(target).replace("_.", ".") if target._schema.is_mutable else str(target)  # type: ignore[attr-defined]
+    return str(target).replace("_.", ".") if target._schema.is_mutable and target.namespace == "aten" else str(target)
 
 
 def _changes_statistics(node: torch.fx.Node) -> bool:
     """Batch norm's schema does not say that it writes."""
     return node.target is torch.ops.aten.batch_norm.default and named_arguments(node)["training"]
+
+
+def inlined_body(node: torch.fx.Node) -> tuple[torch.fx.GraphModule, tuple[Any, ...]] | None:
+    """The graph and operands of a `no_grad` block or a disabled `autocast` block, neither of which changes a value."""
+    name = getattr(node.target, "__name__", "")
+    if name == "wrap_with_set_grad_enabled" or (name == "wrap_with_autocast" and not node.args[2]):
+        body, *operands = node.args[1 if name == "wrap_with_set_grad_enabled" else 4 :]
+        return getattr(node.graph.owning_module, body.target), tuple(operands)
+    return None
+
+
+def _only_overwrites_first_argument(op: Any) -> bool:
+    """Whether an in-place op is its out-of-place twin, with the result put into the first argument."""
+    _, packet, overload = out_of_place_name(op).split(".")
+    twin = getattr(getattr(torch.ops.aten, packet), overload)
+    same = [parameter.name for parameter in op._schema.arguments] == [p.name for p in twin._schema.arguments]
+    return same and twin is not op and (torch.Tag.inplace_view not in op.tags or packet == "detach")
 
 
 def _needs_tracing_again(graph: torch.fx.Graph) -> bool:
@@ -55,14 +73,16 @@ def _needs_tracing_again(graph: torch.fx.Graph) -> bool:
     for node in graph.nodes:
         storages = [storage_of(tensor) for tensor in tensors_of(node)]
         if isinstance(node.target, torch._ops.HigherOrderOperator):
-            return True
-        if isinstance(node.target, torch._ops.OpOverload) and not is_check(node.target):
+            block = inlined_body(node)
+            if block is None or _needs_tracing_again(block[0].graph):
+                return True
+        elif isinstance(node.target, torch._ops.OpOverload) and not is_check(node.target):
             if out_of_place_name(node.target) not in TABLE or _changes_statistics(node):
                 return True
-            if node.target._schema.is_mutable:
-                simple = torch.Tag.pointwise in node.target.tags and not any(node.kwargs.values())
-                if not simple or last_use[storages[0]] > order[node]:
-                    return True
+            if node.target._schema.is_mutable and not (
+                _only_overwrites_first_argument(node.target) and last_use[storages[0]] <= order[node]
+            ):
+                return True
         until = len(order) if node.op == "placeholder" else max((order[user] for user in node.users), default=0)
         for storage in storages:
             last_use[storage] = max(last_use[storage], until)
@@ -79,21 +99,32 @@ def decompositions() -> dict[Any, Any]:
 
 @contextlib.contextmanager
 def quiet_torch() -> Iterator[None]:
-    """Export trips over torch's own deprecations, about which a user can do nothing."""
-    with warnings.catch_warnings():
-        for category in (DeprecationWarning, FutureWarning):
-            warnings.filterwarnings("ignore", category=category, module=r"torch\.|copyreg")
+    """Trace without stack traces, which cost time, and without warnings of torch's own use of deprecated calls."""
+    before = getattr(torch.fx.config, "do_not_emit_stack_traces", False)
+    torch.fx.config.do_not_emit_stack_traces = True
+    try:
+        with warnings.catch_warnings():
+            for category in (DeprecationWarning, FutureWarning):
+                warnings.filterwarnings("ignore", category=category, module=r"torch\.|copyreg")
+            yield
+    finally:
+        torch.fx.config.do_not_emit_stack_traces = before
+
+
+@contextlib.contextmanager
+def plain_custom_ops() -> Iterator[None]:
+    """Trace a custom op that writes to its arguments as giving new values for them, and not for their bases."""
+    with (
+        inductor_config.patch(enable_auto_functionalized_v2=False),
+        export_config.patch(enable_auto_functionalized_v2_for_export=False),
+    ):
         yield
-
-
-def plain_custom_ops() -> Any:
-    """A context in which a custom op that writes to its arguments is traced as giving new values for them."""
-    return inductor_config.patch(enable_auto_functionalized_v2=False)
 
 
 def functional(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """A second trace takes longer than the export did, so a graph that can do without it is left as it is."""
-    if not _needs_tracing_again(exported.graph):
+    casts_unseen = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    if not casts_unseen and not _needs_tracing_again(exported.graph):
         return exported
     with quiet_torch(), plain_custom_ops():
         return exported.run_decompositions(dict(decompositions()))

@@ -70,6 +70,14 @@ def rms_norm(x: Node, shape: Ints, weight: Node | None = None, eps: float | None
     return _affine(_normalized(x, shape, eps, center=False), weight, None, x.dtype)
 
 
+@aten("_weight_norm")
+def weight_norm(direction: Node, length: Node, dim: int = 0) -> Node:
+    """Every axis but `dim` is normalized. -1 means all."""
+    wide = ops.widen(direction)
+    norms = sqrt(ops.reduce(wide * wide, "sum", [axis for axis in range(wide.ndim) if axis != dim], keep=True))
+    return ops.cast(wide * (ops.widen(length) / norms), direction.dtype)
+
+
 def _grouped(x: Node, groups: int) -> Node:
     return ops.reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
 
