@@ -19,6 +19,12 @@ def round_up(count: int, unit: int) -> int:
     return ceil_div(count, unit) * unit
 
 
+def spread(count: int) -> int:
+    """A stride for `count` floats that is an odd number of cache lines, so that rows fall in different cache sets."""
+    line = CACHE_LINE // 4
+    return (ceil_div(count, line) | 1) * line
+
+
 def address_of(array: Array) -> int:
     return array.ctypes.data
 

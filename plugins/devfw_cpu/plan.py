@@ -17,6 +17,7 @@ from devfw.store import DeviceTensor, Store
 from devfw_cpu import memory
 from devfw_cpu.codegen.jit import Routine
 from devfw_cpu.compiler import CompiledStep, CpuPolicy, buffers_of, compile_kernel
+from devfw_cpu.folding import fold_scale
 from devfw_cpu.host import Machine
 from devfw_cpu.kernels.step import Address, Fault, FaultCell, Packing, Parameter
 from devfw_cpu.pool import Call, Job
@@ -64,7 +65,7 @@ def _phases(levels: list[list[Kernel]], machine: Machine) -> list[list[Placed]]:
     phases = []
     for level in levels:
         chains = []
-        for kernel in level:
+        for kernel in map(fold_scale, level):
             compiled = compile_kernel(kernel, machine)
             buffers = buffers_of(kernel) + [Buffer("temporary", *workspace) for workspace in compiled.workspaces]
             chains.append([Placed(step, buffers, kernel) for step in compiled.steps])

@@ -13,7 +13,7 @@ from devfw_cpu.kernels.access import Cursor, evaluate, finish
 from devfw_cpu.kernels.maps import staged
 from devfw_cpu.kernels.step import Build, Span
 from devfw_cpu.kernels.tiles import Product, microkernel
-from devfw_cpu.memory import CACHE_LINE, ceil_div, round_up
+from devfw_cpu.memory import ceil_div, round_up, spread
 
 _MOST_KEYS = 128  # In a block, whose scores then stay in the L1 cache.
 _MOST_QUERIES = 256  # In a task. They share one copy of each block of keys and values.
@@ -123,7 +123,7 @@ class _ManyQueries(_Attention):
         self._key_block = ceil_div(self.keys, ceil_div(self.keys, _MOST_KEYS))
         parts = max(ceil_div(self.queries, _MOST_QUERIES), self._parts_for_threads())
         self._query_block = round_up(ceil_div(self.queries, parts), self._panel)
-        self._value_stride = round_up(self.width, CACHE_LINE // 2) + CACHE_LINE // 4  # An odd number of cache lines.
+        self._value_stride = spread(self.width)
         self._keys = code.scratch(dtype, self._key_block * self.depth)
         self._values = code.scratch(dtype, self._key_block * self._value_stride)
         self._key_table, self._value_table = code.scratch(ADDRESS, self._key_block), code.scratch(ADDRESS, self.width)

@@ -175,12 +175,15 @@ def multiply(build: Build, sizes: Sizes, form: Format, weights: Weights, fill: F
     with code.loop(0, taps, tap_block) as tap, code.loop(0, depth, depth_block) as k:
         tap_count, k_count = (taps - tap).at_most(tap_block), (depth - k).at_most(depth_block)
         start, extent = (_bytes(form, count) for count in (tap * depth + k, tap_count * k_count))
-        first = matrix + code.index(columns.start) // width * next_panel
         with code.loop(*columns, width) as column:
-            panel = matrix + column // width * next_panel + start
-            wraps = (column + width >= columns.stop) & (start + extent < next_panel)
-            following = (panel + (next_panel - (column + width >= columns.stop).select(start, 0))).address
-            upcoming = Pointer(wraps.select((first + start + extent).address, following), UINT8)
+            # After the last panel come the next block of k, then most likely the next task, and at the end nothing:
+            # prefetching a page that is not mapped is very slow.
+            deeper, beyond = start + extent < next_panel, column + width < code.size(sizes.columns)
+            ends, home = column + width >= columns.stop, column // width * next_panel
+            restart = deeper.select(
+                code.index(columns.start) // width * next_panel + start + extent, beyond.select(home + next_panel, 0)
+            )
+            panel, upcoming = matrix + (home + start), matrix + ends.select(restart, home + start + next_panel)
             product = Product(
                 table=table + tap,
                 table_stride=taps,

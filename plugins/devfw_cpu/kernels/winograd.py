@@ -22,7 +22,7 @@ from devfw_cpu.kernels.panels import in_panels
 from devfw_cpu.kernels.step import Build, Span
 from devfw_cpu.kernels.tiles import Product
 from devfw_cpu.kernels.windows import axes_of, image_of
-from devfw_cpu.memory import CACHE_LINE, ceil_div, round_up
+from devfw_cpu.memory import ceil_div, round_up, spread
 
 # The polynomials are evaluated at 0, at infinity, and at these with both signs. Points near 1 and far from each other
 # keep the rounding error small.
@@ -118,15 +118,11 @@ class _Winograd:
         self._grid = (node.shape[0], *(ceil_div(size, tile) for size in node.shape[1:3]))
         self._lanes, self._width = build.isa.lanes(FLOAT32), build.isa.panel_width(FLOAT32)
         self._blocks = self._choose_blocks()
-        # An odd number of cache lines between points spreads them over the sets of the cache.
-        self._point_stride = round_up(self._channels, CACHE_LINE // 2) + CACHE_LINE // 4
+        self._point_stride = spread(self._channels)
+        self._tile_stride = spread(self._side**2 * self._point_stride)
         self._inputs = self._code.scratch(FLOAT32, self._blocks[0] * self._tile_stride)
         self._sums = self._code.scratch(FLOAT32, self._blocks[0] * self._side**2 * self._width)
         self._half_done = self._code.scratch(FLOAT32, (self._side**2 + self._tile**2) * self._lanes)
-
-    @property
-    def _tile_stride(self) -> int:
-        return self._side**2 * self._point_stride + CACHE_LINE // 4
 
     def _choose_blocks(self) -> tuple[int, int]:
         machine, tiles = self._build.machine, math.prod(self._grid)
@@ -154,20 +150,22 @@ class _Winograd:
             code.packed(place.buffer, Transformed(code.isa, self._tile), FLOAT32),
             self._channels * self._width,
         )
+        last = code.size(ceil_div(self._columns, self._width) * points - 1)
         with code.loop(*columns, self._width) as column:
             routine = gemm.panel_routine(code, FLOAT32, self._columns, column)
             with code.loop(0, points) as point:
-                panel = weights + (column // self._width * points + point) * matrix
+                number = column // self._width * points + point
                 product = Product(
                     table=table,
                     rows=tiles.stop - tiles.start,
                     offset=point * self._point_stride,
                     depth=self._channels,
-                    panel=panel,
+                    panel=weights + number * matrix,
                     sums=self._sums + point * self._width,
                     sums_stride=points * self._width,
                 )
-                code.call(routine, *product.fetching_one(panel + matrix, matrix * 4))
+                upcoming = weights + (number + 1).at_most(last) * matrix
+                code.call(routine, *product.fetching_one(upcoming, matrix * FLOAT32.itemsize))
             with code.loop(*tiles) as number:
                 sums = self._sums + (number - tiles.start) * (points * self._width)
                 self._transform_output(number, sums, Span(column, (column + self._width).at_most(columns.stop)))
