@@ -23,9 +23,9 @@ install_vulkan_from_conda_forge() {
         echo "Installing a software Vulkan driver into .tools/vulkan"
         "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
             mesa-lavapipe libvulkan-loader vulkan-validation-layers >/dev/null || return 1
-        # Only these two go on the library path, so that Python keeps the system's C++ runtime and zlib.
+        # As little as possible goes on the library path. The layer needs a newer C++ runtime than numpy may load.
         mkdir "$prefix/loader"
-        ln -s "$prefix/lib/libvulkan.so.1" "$prefix/lib/libVkLayer_khronos_validation.so" "$prefix/loader"
+        ln -s "$prefix"/lib/{libvulkan.so.1,libVkLayer_khronos_validation.so,libstdc++.so.6} "$prefix/loader"
     fi
     export LD_LIBRARY_PATH="$prefix/loader${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
     export VK_ADD_LAYER_PATH="$prefix/share/vulkan/explicit_layer.d"
