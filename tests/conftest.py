@@ -91,3 +91,26 @@ def python(pytestconfig):
         return finished
 
     return run
+
+
+@pytest.fixture
+def install(python, tmp_path, monkeypatch):
+    """`install(project)` has pip install a project for the interpreters that `python` starts in this test."""
+    site = tmp_path / "site-packages"
+
+    def run(project):
+        python(
+            "-m",
+            "pip",
+            "install",
+            "--no-build-isolation",
+            "--no-deps",
+            "--no-index",
+            "--upgrade",
+            "--target",
+            site,
+            project,
+        )
+        monkeypatch.setenv("PYTHONPATH", str(site))
+
+    return run

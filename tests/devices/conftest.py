@@ -37,3 +37,19 @@ def machine(register, monkeypatch, tmp_path):
     monkeypatch.setenv("DEVFW_PLUGINS", "reference")
     monkeypatch.chdir(tmp_path)
     return lambda name, *device_types: register(name, Machine(*device_types))
+
+
+@pytest.fixture
+def plugins(tmp_path, monkeypatch):
+    """`plugins({name: source})` installs the packages a0, a1... for the interpreters that `python` starts."""
+
+    def add(sources):
+        for number, (name, source) in enumerate(sources.items()):
+            (tmp_path / f"a{number}.py").write_text(source)
+            metadata = tmp_path / f"a{number}-1.0.dist-info"
+            metadata.mkdir()
+            (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: a{number}\nVersion: 1.0\n")
+            (metadata / "entry_points.txt").write_text(f"[devfw]\n{name} = a{number}\n")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    return add

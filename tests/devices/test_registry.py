@@ -27,14 +27,8 @@ PLUGINS = {
 
 
 @pytest.fixture
-def installed(tmp_path, monkeypatch):
-    for number, (name, (source, _)) in enumerate(PLUGINS.items()):
-        (tmp_path / f"a{number}.py").write_text(source)
-        metadata = tmp_path / f"a{number}-1.0.dist-info"
-        metadata.mkdir()
-        (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: a{number}\nVersion: 1.0\n")
-        (metadata / "entry_points.txt").write_text(f"[devfw]\n{name} = a{number}\n")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+def installed(plugins):
+    plugins({name: source for name, (source, _) in PLUGINS.items()})
 
 
 def test_broken_plugins_are_listed_with_their_cause_and_the_rest_work(installed, python):

@@ -1,0 +1,103 @@
+"""`devfw doctor`, and machines on which Vulkan is missing."""
+
+import pytest
+
+from devfw import Target
+from devfw.cli import remedies
+
+SOFTWARE = Target("vulkan:0", {"device_type": "software"})
+GPU = Target(
+    "vulkan:0", {"device_type": "discrete", "supports_float16": True, "cooperative_matrix_shapes": [(8, 8, 8)]}
+)
+
+
+@pytest.fixture
+def doctor(python, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DEVFW_PLUGINS", "vulkan,reference")
+    return lambda status=0: python("-m", "devfw", "doctor", status=status).stdout
+
+
+@pytest.fixture
+def no_loader(tmp_path, monkeypatch):
+    """What importing the `vulkan` package does on a machine with no loader."""
+    (tmp_path / "vulkan.py").write_text("raise OSError('Cannot find Vulkan SDK version.')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+
+def test_without_a_loader_auto_works_and_vulkan_says_what_to_install(no_loader, python):
+    finished = python("""
+        import devfw
+        from tests.runtime.helpers import layer
+        print(devfw.compile(layer(), device="auto").device, devfw.device("vulkan").exists)
+        try:
+            devfw.compile(layer(), device="vulkan:0")
+        except devfw.DeviceError as error:
+            print(error)
+    """)
+    assert finished.stdout.startswith("cpu:0 False\nvulkan:0 is not available: there is no Vulkan loader. ")
+    assert "install" in finished.stdout.lower() and "Devices here: cpu:0" in finished.stdout
+
+
+def test_no_loader(no_loader, doctor):
+    report = doctor()
+    assert "No Vulkan loader is installed" in report
+    assert all(f"  {system}: " in report for system in ("Linux", "Windows", "macOS"))
+
+
+def test_no_driver_in_a_container(vulkan, doctor, monkeypatch, tmp_path):
+    for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
+        monkeypatch.setenv(name, str(tmp_path / "absent.json"))
+    monkeypatch.setenv("NVIDIA_DRIVER_CAPABILITIES", "compute,utility")
+    report = doctor()
+    assert "finds no driver" in report and "without the graphics capability" in report
+    assert "VK_DRIVER_FILES limits" in report
+
+
+def test_a_working_driver_and_the_config_that_chose_it(vulkan, doctor, tmp_path):
+    (tmp_path / "devfw.toml").write_text('device = "vulkan:0"')
+    report = doctor()
+    assert f"vulkan:0, chosen by the config file {tmp_path / 'devfw.toml'}" in report
+    assert f"{Target.from_device(vulkan)}: passed" in report
+
+
+@pytest.mark.parametrize(
+    ("reason", "targets", "title"),
+    [
+        ("", [SOFTWARE], "software driver only"),
+        ("the driver of Old GPU is too old: it has Vulkan 1.1", [], "too old"),
+        ("Old GPU lacks the feature bufferDeviceAddress", [], "missing a feature"),
+        ("", [GPU.replace(cooperative_matrix_shapes=[]), SOFTWARE], "works, but is missing cooperative matrices"),
+    ],
+)
+def test_other_findings(reason, targets, title):
+    assert title in next(remedies.for_vulkan(reason, targets)).title
+
+
+def test_a_sound_gpu_has_no_findings():
+    assert list(remedies.for_vulkan("", [GPU, SOFTWARE])) == []
+
+
+SOUND = "import devfw, os\nfrom devfw_reference import destroy, execute, init, is_available\nprint('chatter')\n"
+WRONG = "@devfw.hookimpl\ndef execute(handle, inputs): return [x * 2 for x in devfw.ir.evaluate(handle, inputs)]"
+
+
+def test_broken_and_crashing_plugins_and_a_bad_config(doctor, plugins, monkeypatch, tmp_path):
+    crash = "@devfw.hookimpl\ndef is_available(): os._exit(70)"
+    plugins({"unimportable": "import no_such_library", "crashes": SOUND + crash})
+    monkeypatch.setenv("DEVFW_PLUGINS", "unimportable,crashes,reference")
+    (tmp_path / "devfw.toml").write_text('devise = "cpu"')
+    report = doctor(status=1)
+    assert "unimportable (a0): broken: it failed to load: ModuleNotFoundError" in report
+    assert "crashes (a1): broken: it crashed while looking for devices: its process ended with status 70" in report
+    assert "Did you mean 'device'" in report
+
+
+def test_a_wrong_device_fails_the_self_test_and_the_check(doctor, plugins, python, monkeypatch, pytestconfig):
+    plugins({"wrong": SOUND + WRONG})
+    monkeypatch.setenv("DEVFW_PLUGINS", "wrong,reference")
+    report = doctor(status=1)
+    assert "wrong:0: failed\n    FAILED graph-" in report and "reference:0 (numpy): passed" in report
+    model = pytestconfig.rootpath / "tests" / "pte" / "fixtures" / "mlp_portable.pte"
+    checked = python("-m", "devfw", "check", model, "--device", "wrong", status=1).stdout
+    assert "first departure from the reference: aten." in checked
