@@ -39,8 +39,10 @@ def is_check(target: object) -> bool:
     return str(target).startswith(("aten._assert_tensor_metadata.", "aten._assert_async.", "aten.sym_constrain_range"))
 
 
-def out_of_place_name(target: Any) -> str:
-    """The name of an op, or for one like `aten.add_.Tensor`, the name of `aten.add.Tensor`."""
+def table_name(target: Any) -> str:
+    """The name of an op. `aten.add_.Tensor` has that of `aten.add.Tensor`, and a view's copy that of the view."""
+    if torch.Tag.view_copy in target.tags and str(target).replace("_copy.", ".") in TABLE:
+        return str(target).replace("_copy.", ".")
     return str(target).replace("_.", ".") if target._schema.is_mutable and target.namespace == "aten" else str(target)
 
 
@@ -60,7 +62,7 @@ def inlined_body(node: torch.fx.Node) -> tuple[torch.fx.GraphModule, tuple[Any, 
 
 def _only_overwrites_first_argument(op: Any) -> bool:
     """Whether an in-place op is its out-of-place twin, with the result put into the first argument."""
-    _, packet, overload = out_of_place_name(op).split(".")
+    _, packet, overload = table_name(op).split(".")
     twin = getattr(getattr(torch.ops.aten, packet), overload)
     same = [parameter.name for parameter in op._schema.arguments] == [p.name for p in twin._schema.arguments]
     return same and twin is not op and (torch.Tag.inplace_view not in op.tags or packet == "detach")
@@ -77,10 +79,16 @@ def _needs_tracing_again(graph: torch.fx.Graph) -> bool:
             if block is None or _needs_tracing_again(block[0].graph):
                 return True
         elif isinstance(node.target, torch._ops.OpOverload) and not is_check(node.target):
-            if out_of_place_name(node.target) not in TABLE or _changes_statistics(node):
+            if table_name(node.target) not in TABLE or _changes_statistics(node):
                 return True
-            if node.target._schema.is_mutable and not (
-                _only_overwrites_first_argument(node.target) and last_use[storages[0]] <= order[node]
+            if (
+                node.target._schema.is_mutable
+                and not (
+                    _only_overwrites_first_argument(node.target)
+                    # A graph loaded from a .pt2 has forgotten which of its tensors share memory.
+                    and storages[:1] == [storage_of(tensor) for tensor in tensors_of(node.args[0])]
+                    and last_use[storages[0]] <= order[node]
+                )
             ):
                 return True
         until = len(order) if node.op == "placeholder" else max((order[user] for user in node.users), default=0)
@@ -93,7 +101,7 @@ def _needs_tracing_again(graph: torch.fx.Graph) -> bool:
 def decompositions() -> dict[Any, Any]:
     """torch's own way to core ATen, except for the ops that the table has whole."""
     table = torch.export.default_decompositions().materialize()
-    kept = {name for name in TABLE if name != "aten.batch_norm.default"}
+    kept = {name for name in TABLE if name != "aten.batch_norm.default"}  # In training it writes, and does not say so.
     return {op: rule for op, rule in table.items() if str(op) not in kept}
 
 
