@@ -112,6 +112,18 @@ def test_a_script_may_exit_with_its_model_open_and_busy(device, python):
     assert finished.stderr == ""
 
 
+def test_a_server_thread_may_outlive_the_main_thread(device, python):
+    finished = python(f"""
+        import threading, devfw
+        from tests.runtime.helpers import layer, rows
+        def serve():
+            threading.main_thread().join()
+            print(devfw.compile(layer(), device={device!r}, strict=True)(rows()).shape)
+        threading.Thread(target=serve).start()
+    """)
+    assert (finished.stdout, finished.stderr) == ("(2, 4)\n", "")
+
+
 def test_handles_are_destroyed_before_a_backends_own_exit_function(python):
     finished = python("""
         import atexit, devfw

@@ -1,13 +1,12 @@
 """Compiling pipelines: once a process, in parallel, and through a cache on disk."""
 
-import os
 import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import devfw.cache
 from devfw import BackendError, Unsupported
+from devfw.parallel import parallel_map
 from devfw_vulkan import linker
 from devfw_vulkan.driver import api
 from devfw_vulkan.driver.api import NULL, ffi, vk
@@ -50,12 +49,7 @@ class Pipelines:
             if not missing:
                 return
             cache = self._cache if persist else NULL
-            pool = ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1), "devfw-vulkan")
-            try:
-                for made in [pool.submit(self._compile, shader, cache) for shader in missing]:
-                    made.result()
-            finally:
-                pool.shutdown(cancel_futures=True)
+            parallel_map(lambda shader: self._compile(shader, cache), missing)
             if persist:
                 self._save()
 
