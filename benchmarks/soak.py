@@ -125,7 +125,8 @@ def cycles(device: str, count: int, folder: Path) -> Verdict:
 
 def exits(device: str, folder: Path) -> Verdict:
     perceptron(2, 32).save(folder / "open.dfw")
-    script = f"import devfw, numpy, sys; model = devfw.load(sys.argv[1], device=sys.argv[2]); model(numpy.ones(({ROWS}, 32), 'f'))"
+    script = "import devfw, numpy, sys; model = devfw.load(sys.argv[1], device=sys.argv[2])\n"
+    script += f"model(numpy.ones(({ROWS}, 32), 'float32'))"
     status = subprocess.run([sys.executable, "-c", script, folder / "open.dfw", device], timeout=300).returncode
     return status == 0, f"status {status}"
 

@@ -151,13 +151,17 @@ def _validated(schema: type[Schema], table: object, prefix: str) -> Schema:
         if key not in keys:
             raise ConfigError(f"unknown key {prefix + str(key)!r}. {suggestion(key, keys)}")
     try:
-        return schema.model_validate(
+        checked = schema.model_validate(
             {key: value.strip() if isinstance(value, str) else value for key, value in table.items()}
         )
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         key = prefix + ".".join(map(str, first["loc"]))
         raise ConfigError(f"{key}: {first['msg']} (got {first['input']!r})") from error
+    for key, value in checked.model_dump(by_alias=True).items():
+        if isinstance(table.get(key), bool) and type(value) in (int, float):  # pydantic would read true as 1.
+            raise ConfigError(f"{prefix}{key}: it takes a number, not {str(table[key]).lower()}")
+    return checked
 
 
 def checked_precision(precision: object) -> str:

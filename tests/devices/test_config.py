@@ -59,6 +59,7 @@ BAD = {
     "[backends.gup]": "unknown backend 'backends.gup'. Did you mean 'gpu'",
     "[backends.gpu]\nlevle = 1": "unknown key 'backends.gpu.levle'. Did you mean 'level'",
     '[backends.gpu]\nlevel = "high"': "backends.gpu.level: .*integer.*'high'",
+    "[backends.gpu]\nlevel = true": "backends.gpu.level: it takes a number, not true",
     "[backends.gpu]\n[backends.GPU]": "backends.gpu is given twice",
     "[backends]\ngpu = 3": "backends.gpu: ",
     "\ndevice = gpu": "not valid TOML.*line 2",

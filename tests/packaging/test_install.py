@@ -53,7 +53,7 @@ def test_a_fresh_install_runs_the_examples(source, wheel, vulkan, tmp_path):
         arguments = ("run", examples / "sort.pte", "--input", examples / "digits.npy", "--strict", "--device", device)
         assert "[[1 1 2 3 3 4 5 5 6 9]]" in output_of(programs / "devfw", *arguments, cwd=tmp_path)
 
-    # The tests' own torch and transformers go behind the new environment's packages, which spares installing them again.
+    # The tests' own torch and transformers go behind the new environment's packages, to spare installing them.
     own = output_of(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip()
     Path(own, "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     assert output_of(python, "-c", "import devfw; print(devfw.__file__)", cwd=tmp_path).startswith(own)
