@@ -17,8 +17,8 @@ from devfw.frontends.torch_functional import (
     inlined_body,
     is_check,
     named_arguments,
-    out_of_place_name,
     storage_of,
+    table_name,
     tensors_of,
 )
 from devfw.frontends.torch_values import numpy_type
@@ -194,7 +194,7 @@ class CallWriter:
         return pytree.tree_unflatten(self._emit_many(op, args, len(leaves), _label(node)), structure)
 
     def _op(self, node: torch.fx.Node) -> Any:
-        op, named = out_of_place_name(node.target), named_arguments(node)
+        op, named = table_name(node.target), named_arguments(node)
         if op.startswith(_LAYOUT_QUERIES):
             return self.size(node.meta["val"])
         outputs = tensors_of(node)

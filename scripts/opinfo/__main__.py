@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import functools
+import gc
 import multiprocessing
 import multiprocessing.connection
 import pickle
@@ -105,6 +106,7 @@ def main() -> int:
     torch.set_num_threads(1)
     # What one export imports, every child inherits. No driver is opened before a fork.
     devfw.compile(lambda x: x.square(), (torch.ones(2),), device="reference").close()
+    gc.freeze()  # Or each child's collector would copy all of torch's pages.
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, to
 _TOLERANCES |= {torch.complex64: 1e-4, torch.complex128: 1e-9}
 _UNINITIALISED = ("empty", "new_empty")
 # Which of several equal elements these pick is not specified, and only float32 samples are free of ties.
-_PICKS_AMONG_TIES = ("topk", "kthvalue", "median", "nanmedian")
+_PICKS_AMONG_TIES = ("topk", "kthvalue", "median", "nanmedian", "mode")
 
 
 @dataclass

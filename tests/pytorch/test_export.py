@@ -114,6 +114,38 @@ def test_methods_share_weights_and_state(device):
         assert_same(T(model.method("read")()), first)
 
 
+def test_an_assigned_buffer_is_state_too():
+    class Delay(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("last", torch.zeros(2))
+
+        def forward(self, x):
+            previous, self.last = self.last, x
+            return previous
+
+    module = nn.Sequential(Delay(), Delay())
+    model = on_reference(module, (normal(2),))
+    for x in normal(4, 2):
+        assert_same(model(x), module(x))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.LSTM(4, 3, batch_first=True), nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()],
+    ids=["lstm", "transformer"],
+)
+def test_torchs_layers_take_a_dynamic_batch_and_length(layer):
+    model = on_reference(layer, (normal(1, 3, 4),), dynamic_shapes=({0: Dim("batch"), 1: Dim("length")},))
+    for x in (normal(1, 1, 4), normal(3, 5, 4)):
+        assert_same(model(x), eager(layer, x))
+
+
+def test_a_branch_for_size_one_is_not_traced_away():
+    with pytest.raises(devfw.Unsupported, match="batch"):
+        devfw.export(lambda x: x + 1 if x.shape[0] == 1 else x, (normal(1),), dynamic_shapes=({0: Dim("batch")},))
+
+
 def test_dynamic_sizes_from_an_example_of_one(device):
     conv = nn.Conv1d(2, 3, 3, stride=2)
 

@@ -82,6 +82,13 @@ def test_new_shapes_and_numbers_reuse_one_program(models):
     assert "1 attention" in models[0].explain()
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_torchs_fused_transformer_layer(norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first).eval()
+    padding = torch.tensor([[False, False, True], [False, True, True]])
+    assert_agree(compiled(layer), layer, torch.randn(2, 3, 8), None, padding)
+
+
 CHANGES = {
     "in place": lambda layer: layer.weight.mul_(2),
     "through data": lambda layer: layer.weight.data.mul_(2),

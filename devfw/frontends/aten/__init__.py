@@ -26,5 +26,6 @@ from devfw.frontends.aten import (  # noqa: F401
     scatters,
     special,
     transcendental,
+    transformer,
     views,
 )

@@ -80,6 +80,11 @@ def empty_strided(shape: Ints, _layout: Ints, dtype: DType | None = None, *_: ob
     return full(shape, 0.0, dtype)
 
 
+@aten("new_empty_strided")
+def new_empty_strided(x: Node, shape: Ints, _strides: Ints, dtype: DType | None = None, *_: object) -> Node:
+    return new_full(x, shape, 0, dtype)
+
+
 @aten("scalar_tensor")
 def scalar_tensor(value: Scalar, dtype: DType | None = None, *_: object) -> Node:
     return ops.constant(value, FLOAT32 if dtype is None else dtype)

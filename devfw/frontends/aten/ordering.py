@@ -1,12 +1,14 @@
 """Ops in which the order along an axis matters: running totals, sorting and searching."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
-from devfw.frontends.aten.common import along, at_least_1d, aten, equal, iota
+from devfw.frontends.aten.common import along, at_least_1d, aten, axis_of, equal, iota
 from devfw.frontends.aten.promotion import as_tensor, result_type
 from devfw.frontends.aten.reductions import accumulating
+from devfw.frontends.aten.transcendental import logaddexp
 from devfw.frontends.aten.views import flatten, squeeze
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import INT32, INT64, DType
@@ -34,6 +36,17 @@ aten("cumsum")(functools.partial(_running, "sum"))
 aten("cumprod")(functools.partial(_running, "prod"))
 aten("cummax")(_also_on_scalars(functools.partial(_running_extreme, "max")))
 aten("cummin")(_also_on_scalars(functools.partial(_running_extreme, "min")))
+
+
+@aten("logcumsumexp")
+def logcumsumexp(x: Node, dim: int) -> Node:
+    """No one shift keeps every partial sum in range, so this doubles its reach in each of several steps."""
+    axis, total = axis_of(x, dim), ops.widen(at_least_1d(x))
+    size = total.shape[axis]
+    for bit in range(max(size - 1, 0).bit_length()):
+        widths = [(2**bit if other == axis else 0, 0) for other in range(total.ndim)]
+        total = logaddexp(total, ops.pad(ops.narrow(total, axis, 0, size - 2**bit), widths, -math.inf))
+    return ops.cast(ops.reshape(total, x.shape), x.dtype)
 
 
 def _ranked(x: Node, dim: int, start: int, count: int, *, descending: bool = False) -> Pair:
@@ -71,6 +84,17 @@ def kthvalue(x: Node, rank: int, dim: int = -1, keep: bool = False) -> Pair:
     return _dropped(_ranked(x, dim, rank - 1, 1), dim, keep)
 
 
+@aten("mode")
+@_also_on_scalars
+def mode(x: Node, dim: int = -1, keep: bool = False) -> Pair:
+    """The end of the first longest run among the sorted values."""
+    values, order = sort(x, dim)
+    place = along(iota(x.shape[dim]), dim, x.ndim)
+    continues = equal(values, ops.gather(values, ops.maximum(iota(x.shape[dim]) - 1, 0), dim))
+    best = ops.reduce(place - ops.scan(ops.where(continues, 0, place), "max", dim), "argmax", [dim], keep=True)
+    return _dropped((ops.gather_elements(values, best, dim), ops.gather_elements(order, best, dim)), dim, keep)
+
+
 def _median(x: Node, dim: int, keep: bool = False, *, skip_nan: bool) -> Pair:
     """NaN sorts last, so the count of numbers says where both the middle and the first NaN are."""
     size = x.shape[dim]
@@ -81,7 +105,7 @@ def _median(x: Node, dim: int, keep: bool = False, *, skip_nan: bool) -> Pair:
 
 
 def _median_of_all(x: Node, *, skip_nan: bool) -> Node:
-    return _median(flatten(x), 0, skip_nan=skip_nan)[0] if x.size else ops.constant(float("nan"), x.dtype)
+    return _median(flatten(x), 0, skip_nan=skip_nan)[0] if x.size else ops.constant(math.nan, x.dtype)
 
 
 for _name, _skip_nan in (("median", False), ("nanmedian", True)):

@@ -4,7 +4,7 @@ import math
 
 from devfw.frontends.aten.arithmetic import scaled
 from devfw.frontends.aten.common import aten, iota, require
-from devfw.frontends.aten.views import repeat_each, squeeze, transpose, unsqueeze
+from devfw.frontends.aten.views import flatten, repeat_each, squeeze, transpose, unsqueeze
 from devfw.ir import Node, dtypes, ops
 from devfw.ir.dtypes import BOOL
 from devfw.ir.node import Scalar
@@ -41,6 +41,12 @@ def addmm(bias: Node, a: Node, b: Node, beta: Scalar = 1, alpha: Scalar = 1) -> 
 @aten("addbmm")
 def addbmm(bias: Node, a: Node, b: Node, beta: Scalar = 1, alpha: Scalar = 1) -> Node:
     return ops.cast(_added(bias, ops.reduce(wide_matmul(a, b), "sum", [0]), beta, alpha), a.dtype)
+
+
+@aten("bilinear")
+def bilinear(first: Node, second: Node, weight: Node, bias: Node | None = None) -> Node:
+    outer = unsqueeze(ops.widen(first), -1) * unsqueeze(ops.widen(second), -2)
+    return ops.cast(linear(flatten(outer, -2), flatten(ops.widen(weight), 1), bias), first.dtype)
 
 
 @aten("scaled_dot_product_attention")

@@ -12,6 +12,7 @@ from devfw.frontends.aten.common import (
     at_least_1d,
     aten,
     axis_of,
+    equal,
     iota,
     positions,
     replaced,
@@ -185,3 +186,17 @@ def diagonal_scatter(x: Node, source: Node, offset: int = 0, dim1: int = 0, dim2
 @aten("as_strided_scatter")
 def as_strided_scatter(x: Node, source: Node, sizes: Ints, strides: Ints, offset: int | None = None) -> Node:
     return _put_flat(x, strided_positions(x, sizes, strides, offset), source, unique=False)
+
+
+@aten("histc")
+def histc(x: Node, bins: int, low: Operand, high: Operand) -> Node:
+    """Equal bounds stand for those of the data."""
+    values = flatten(ops.widen(x))
+    if low == high and x.size:
+        low, high = ops.reduce(values, "min", [0]), ops.reduce(values, "max", [0])
+    low, high = as_tensor(low, values.dtype), as_tensor(high, values.dtype)
+    margin = ops.cast(equal(low, high), values.dtype)
+    low, high = low - margin, high + margin
+    inside = (values >= low) & (values <= high)
+    index = ops.minimum(ops.cast(ops.where(inside, (values - low) * bins / (high - low), 0), INT32), bins - 1)
+    return ops.cast(put_rows(ops.full((bins,), 0, INT32), 0, index, ops.cast(inside, INT32), "add"), x.dtype)

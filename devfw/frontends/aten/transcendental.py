@@ -3,7 +3,7 @@
 import functools
 import math
 
-from devfw.frontends.aten.common import absolute, cos, equal, exp, log, log1p, sin, sqrt, tanh
+from devfw.frontends.aten.common import absolute, cos, equal, exp, isnan, log, log1p, sin, sqrt, tanh
 from devfw.frontends.aten.promotion import elementwise
 from devfw.ir import Node, ops
 
@@ -103,3 +103,13 @@ def acosh(x: Node) -> Node:
 @elementwise("atanh", to_float=True)
 def atanh(x: Node) -> Node:
     return 0.5 * (log1p(x) - log1p(-x))
+
+
+@elementwise("ldexp.Tensor", operands=2, to_float=True)
+def ldexp(x: Node, exponent: Node) -> Node:
+    return x * exp2(exponent)
+
+
+@elementwise("angle", to_float=True)
+def angle(x: Node) -> Node:
+    return ops.where(isnan(x), x, ops.cast(x < 0, x.dtype) * math.pi)
