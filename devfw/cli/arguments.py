@@ -15,6 +15,7 @@ DataPaths = Annotated[
 ]
 DeviceName = Annotated[str | None, typer.Option(help="Such as vulkan:0 or cpu. By default, the best one.")]
 Precision = Annotated[str | None, typer.Option(help="native, fp32 or fp16.")]
+Weights = Annotated[str | None, typer.Option(help="Pack the weights as int8 or int4.")]
 MethodName = Annotated[str | None, typer.Option(help="By default forward, or the only one.")]
 InputPaths = Annotated[
     list[Path] | None,

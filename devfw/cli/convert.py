@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 import devfw
-from devfw.cli.arguments import DataPaths, ModelPath
+from devfw.cli.arguments import DataPaths, ModelPath, Weights
+from devfw.quantize import quantize
 from devfw.wording import counted, printable, size_in_bytes
 
 
@@ -14,11 +15,12 @@ def convert(
     model: ModelPath,
     output: Annotated[Path, typer.Argument(metavar="OUT", help="The .dfw file to write.", readable=False)],
     data: DataPaths = None,
+    weights: Weights = None,
 ) -> None:
     """Write a model as one .dfw file, which runs without torch."""
     if output.suffix.lower() != ".dfw":
         raise devfw.InputError(f"convert writes only .dfw files, so {output} must end in .dfw")
-    program = devfw.Program.read(model, data)
+    program = quantize(devfw.Program.read(model, data), weights)
     program.save(output)
     print(
         printable(f"Wrote {output}: {counted(len(program.methods), 'method')}, {size_in_bytes(output.stat().st_size)}.")

@@ -101,13 +101,14 @@ class _Buffer:
 class Table:
     """A FlatBuffers table. Fields go by slot, and numbers by their `struct` code."""
 
-    __slots__ = ("_buffer", "_offsets", "_position")
+    __slots__ = ("_buffer", "_lists", "_offsets", "_position")
 
     _MAX_SLOTS = 32
 
     def __init__(self, buffer: _Buffer, pointer: int) -> None:
         buffer.spend(4)
         self._buffer = buffer
+        self._lists: dict[int, tuple[Any, ...]] = {}  # A loop's body is read in each turn.
         self._position: int = pointer + buffer.number("I", pointer)
         vtable = self._position - buffer.number("i", self._position)
         slots = min(max(buffer.number("H", vtable) // 2 - 2, 0), self._MAX_SLOTS)
@@ -139,9 +140,11 @@ class Table:
         return 0.0 if field is None else float(self._buffer.number(code, field))
 
     def numbers(self, slot: int, code: str) -> tuple[Any, ...]:
-        start, count = self._vector(slot, struct.calcsize("<" + code))
-        self._buffer.spend(count)
-        return unpack(f"{count}{code}", self._buffer.data, start, "a list")
+        if slot not in self._lists:
+            start, count = self._vector(slot, struct.calcsize("<" + code))
+            self._buffer.spend(count)
+            self._lists[slot] = unpack(f"{count}{code}", self._buffer.data, start, "a list")
+        return self._lists[slot]
 
     def blob(self, slot: int) -> memoryview:
         start, count = self._vector(slot, 1)

@@ -49,7 +49,7 @@ def _read(path: Path, data_paths: Sequence[Path]) -> Program:
         return read_pte(path, content, data_paths)
     if identifier == container.DATA_IDENTIFIER:
         raise ProgramError("it is a .ptd file, which holds only weights. Load its .pte, and name this file in data=")
-    if identifier != dfw.IDENTIFIER and content[:2] != b"PK":
+    if identifier != dfw.IDENTIFIER and bytes(content[:2]) != b"PK":
         require_length(content, 8)
         if identifier[:2] == b"ET" and identifier[2:].isdigit():
             raise Unsupported(f"it is a .pte of format {identifier.decode()}, and devfw reads ET12")
@@ -69,6 +69,9 @@ def _read_pt2(path: Path) -> Program:
     try:
         with zipfile.ZipFile(path) as archive:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
+            # Without its own end, an archive is taken for the last one that is stored inside it.
+            if min(entry.header_offset for entry in archive.infolist()):
+                raise zipfile.BadZipFile("its end is missing")
     except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError) as error:
         raise ProgramError(f"it is a zip archive that is damaged or cut short (truncated): {error}") from error
     if not names & {"archive_format", "serialized_exported_program.json"}:

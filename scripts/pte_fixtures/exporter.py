@@ -5,10 +5,12 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from unittest import mock
 
 import numpy as np
 import torch
 from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
@@ -36,6 +38,7 @@ class Case:
     initialized: list | None = None  # The buffers whose first value is stored.
     external: bool = False
     device: bytes | None = None
+    rewrite: tuple | None = None  # A module of the same shapes to export instead, and a function that edits its graph.
     vulkan: dict = field(default_factory=dict)
     planning: dict = field(default_factory=dict)
     backend_config: dict = field(default_factory=dict)
@@ -130,6 +133,19 @@ def lower(case, models, calls):
     return edge.to_executorch(config)
 
 
+def lower_rewritten(case, calls):
+    """The exporter's own serializer, on an XNNPACK graph that its partitioner would not make."""
+    stand_in, edit = case.rewrite
+    serialize = xnnpack_preprocess.serialize_xnnpack_binary
+
+    def serialize_edited(graph, constants):
+        edit(graph)
+        return serialize(graph, constants)
+
+    with mock.patch.object(xnnpack_preprocess, "serialize_xnnpack_binary", serialize_edited):
+        return lower(case, {"forward": stand_in}, calls)
+
+
 def as_array(value):
     """An .npz cannot hold bfloat16, so it gets the same numbers as float32."""
     tensor = torch.as_tensor(value).detach()
@@ -148,7 +164,7 @@ def export_case(case, folder):
         calls = [(name, tuple(arg.to(case.dtype) for arg in args)) for name, args in calls]
     if case.quantize:
         models["forward"] = case.quantize(models["forward"], calls[0][1])
-    exported = lower(case, models, calls)
+    exported = lower_rewritten(case, calls) if case.rewrite else lower(case, models, calls)
     (folder / f"{case.name}.pte").write_bytes(exported.buffer)
     if case.external:
         exported.write_tensor_data_to_file(str(folder))

@@ -19,6 +19,7 @@ import format_cases
 import operator_cases
 import program_cases
 import quantized_cases
+import rewritten_cases
 from exporter import export_case
 
 FOLDER = Path(__file__).resolve().parents[2] / "tests" / "pte" / "fixtures"
@@ -30,7 +31,7 @@ def main(names):
     path = FOLDER / "index.json"
     index = {entry["name"]: entry for entry in json.loads(path.read_text())} if names else {}
     failed = False
-    for module in (format_cases, operator_cases, program_cases, quantized_cases):
+    for module in (format_cases, operator_cases, program_cases, quantized_cases, rewritten_cases):
         for case in module.cases():
             if names and case.name not in names:
                 continue

@@ -47,6 +47,63 @@ class Convolutions(nn.Module):
         return self.linear(self.up(x + self.pointwise(self.depthwise(x)))) * 0.25
 
 
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.randint(-127, 128, (8, 16), dtype=torch.int8))
+        self.register_buffer("codes", torch.randint(0, 256, (8, 4), dtype=torch.uint8))
+        self.register_buffer("scales", torch.rand(8) * 0.01 + 0.01)
+        self.register_buffer("group_scales", torch.rand(8, 2) + 0.1)
+        self.register_buffer("zeros", torch.randint(-5, 5, (8,)))
+        self.register_buffer("sums", self.weight.sum(1).int())
+
+
+class PortableOperators(Packed):
+    """the portable quantized kernels that no quantizer here gives"""
+
+    def forward(self, x, tokens):
+        ops, int8 = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+        by_token, by_channel = ops.choose_qparams_per_token_asymmetric(x, torch.int8), (self.scales, self.zeros, 0)
+        tokens_rounded = ops.dequantize_per_token(
+            ops.quantize_per_token(x, *by_token, *int8), *by_token, *int8, x.dtype
+        )
+        channels = ops.quantize_per_channel(x, *by_channel, *int8)
+        parts = (
+            ops.dequantize_per_tensor(channels, 0.1, 3, *int8),
+            ops.dequantize_per_tensor(channels.flip(0), 0.037, -2, *int8),
+        )
+        total = ops.quantize_per_tensor(parts[0] + parts[1], 0.173, 1, *int8)  # The exporter fuses this.
+        embedded = (
+            ops.embedding_2bit(self.codes, self.group_scales, None, -2, 1, tokens),
+            ops.embedding_4bit.dtype(self.codes, self.group_scales, None, -8, 7, tokens, dtype=torch.float32),
+            ops.embedding_byte(self.weight, self.scales, self.zeros.float(), -128, 127, tokens),
+        )
+        return tokens_rounded, ops.dequantize_per_channel(channels, *by_channel, *int8), total, *embedded
+
+
+class VulkanOperators(Packed):
+    """the quantized et_vk operators that the other models do not give"""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("other", self.weight.flip(0))
+        self.register_buffer("other_scales", self.scales / 2)
+        self.register_buffer("other_zeros", torch.zeros(8, dtype=torch.int64))
+
+    def forward(self, x):
+        vk, ops, int8 = torch.ops.et_vk, torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+        integers, weights = ops.quantize_per_tensor(x, 0.03, 2, *int8), (self.weight, self.sums, self.scales)
+        rounded = ops.dequantize_per_tensor(ops.quantize_per_tensor(x.view(4, 16), 0.02, 1, *int8), 0.02, 1, *int8)
+        results = (
+            vk.q8ta_linear_gemv(integers, 0.03, 2, *weights, 0.11, -3),
+            vk.q8ta_relu(integers, 0.03, 2, 0.0171, -100),
+            vk.q8ta_pixel_shuffle(integers, 0.03, 2, 23.0, 5, 2),
+        )
+        floats = [ops.dequantize_per_tensor(result, 0.01, 0, *int8) for result in results]
+        weight = ops.dequantize_per_channel(self.other, self.other_scales, self.other_zeros, 0, -127, 127, torch.int8)
+        return *floats, F.linear(rounded, weight)  # The exporter makes this linear_q8ta_q8csw.
+
+
 def vulkan_weights(bits):
     config = vulkan_quantizer.get_symmetric_quantization_config(is_dynamic=False, weight_bits=bits)
     return pt2e(lambda: vulkan_quantizer.VulkanQuantizer().set_global(config))
@@ -82,3 +139,12 @@ def cases():
         embedding = torchao((config, nn.Embedding))
         yield Case(f"embedding{bits}_xnnpack", Tokens, ids(24, 5), "xnnpack", quantize=embedding, backend_config=fusing)
         yield Case(f"channels{bits}_vulkan", Linears, one((3, 64)), "vulkan", quantize=vulkan_weights(bits))
+
+    yield Case(
+        "operators_portable",
+        PortableOperators,
+        lambda: [(torch.randn(8, 16), torch.tensor([7, 0, 3]))],
+        "portable",
+        backend_config=fusing,
+    )
+    yield Case("operators_vulkan", VulkanOperators, one((1, 4, 1, 16)), "vulkan", **static)

@@ -100,7 +100,7 @@ def _tree(table: Table, depth: int = 0) -> Tree:
         kind,
         children=tuple(_tree(child, depth + 1) for child in table.tables(1)),
         keys=tuple(_only(key, str, int) for key in table.tables(2)),
-        value=value and _only(value, int, float, str, type(None)),
+        value=_only(value, int, float, str, type(None)) if value else None,
     )
 
 

@@ -49,11 +49,18 @@ class Builder:
     def __init__(self, weights: Weights) -> None:
         self.calls: list[Call] = []
         self.label = ""
+        self._steps = 0
         # For an integer that comes from a tensor's data: the value that it started as, and the size added since.
         self.offsets: dict[Argument, tuple[Argument, Argument]] = {}
         self._weights = weights
         self._scope = Scope(weights.arrays, {})
         self._ids = itertools.count()
+
+    def start(self, label: str) -> None:
+        """Begin an instruction or a delegate's node, which `label` names in calls and errors."""
+        self.label, self._steps = label, self._steps + 1
+        if self._steps > MAX_CALLS:
+            raise ProgramError(f"a method is over the limit of {MAX_CALLS:,} calls")
 
     def input(self, example: Node | float) -> Ref:
         ref = Ref(next(self._ids))
@@ -74,8 +81,6 @@ class Builder:
     def call_for(self, count: int, op: str, *args: Argument) -> tuple[Ref, ...]:
         """Append a call, and give its first `count` results."""
         call = Call(op, args, tuple(itertools.islice(self._ids, count)), self.label)
-        if max(call.results, default=0) > MAX_CALLS:
-            raise ProgramError(f"a method is over the limit of {MAX_CALLS:,} calls")
         try:
             self._scope.lower([call])
         except (InputError, ProgramError) as error:

@@ -27,7 +27,7 @@ def _read_data_file(path: Path) -> dict[str, memoryview]:
     try:
         data = open_file(path)
         require_length(data, 48)
-        if data[4:12] != DATA_IDENTIFIER + b"FH01":
+        if bytes(data[4:12]) != DATA_IDENTIFIER + b"FH01":
             raise ProgramError("it is not an ExecuTorch .ptd file")
         base, size = unpack("QQ", data, 32, "the header")
         require_length(data, base + size if size else 0)
@@ -42,7 +42,7 @@ class Container:
 
     def __init__(self, path: Path, data: memoryview, data_paths: Sequence[Path]) -> None:
         base = 0
-        if data[8:12] == b"eh00":
+        if bytes(data[8:12]) == b"eh00":
             require_length(data, 32)
             header_size, table_size, base = unpack("IQQ", data, 12, "the header")
             segment_size = unpack("Q", data, 32, "the header")[0] if header_size >= 32 else 0
@@ -95,9 +95,8 @@ class Container:
             "Name the .ptd files that were exported with this program in data= (or --data)"
         )
 
-    def delegate(self, reference: Table, magic: bytes) -> DelegateBlob:
-        index = reference.integer(1, "I")
-        if reference.integer(0, "b"):
+    def delegate(self, index: int, magic: bytes, *, inline: bool) -> DelegateBlob:
+        if not inline:
             return DelegateBlob(self, item(self._segments, index, "segment"), magic)
         return DelegateBlob(self, item(self._inline_delegates, index, "delegate").blob(0), magic)
 
@@ -108,7 +107,7 @@ class DelegateBlob:
     def __init__(self, container: Container, blob: memoryview, magic: bytes) -> None:
         self._container = container
         graph, self._data = blob, blob[:0]  # The oldest files have a bare FlatBuffer.
-        if blob[4:8] == magic:
+        if bytes(blob[4:8]) == magic:
             graph_at, graph_size, data_at, data_size = unpack("IIIQ", blob, 10, "a delegate's header")
             graph = span(blob, graph_at, graph_size, "a delegate's graph")
             self._data = span(blob, data_at, data_size, "a delegate's data")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -65,7 +65,8 @@ class _Instruction:
 class Plan:
     """One method as the file has it."""
 
-    def __init__(self, table: Table, container: Container) -> None:
+    def __init__(self, table: Table, container: Container, graphs: dict[Hashable, Delegate]) -> None:
+        """`graphs` keeps those read so far: equal layers, of any method, share one."""
         self.name = table.text(0)
         self.table, self.container = table, container
         self.operators = [f"{entry.text(0)}.{entry.text(1)}".removesuffix(".") for entry in table.tables(6)]
@@ -73,7 +74,11 @@ class Plan:
         self.foreign_delegates: set[str] = set()
         for entry in table.tables(7):
             if graph := _DELEGATES.get(entry.text(0)):
-                self.delegates.append(graph(container.delegate(entry.table(1), graph.MAGIC)))
+                reference = entry.table(1)
+                inline, index = reference.integer(0, "b") == 0, reference.integer(1, "I")
+                if (graph, inline, index) not in graphs:
+                    graphs[graph, inline, index] = graph(container.delegate(index, graph.MAGIC, inline=inline))
+                self.delegates.append(graphs[graph, inline, index])
             else:
                 self.foreign_delegates.add(entry.text(0))
 
@@ -82,7 +87,7 @@ class Plan:
         special = {_SIZE, _ITEM, _VIEW, _COPY_ROW, *_ON_SIZES, *kernels.CACHE_UPDATES, kernels.CACHED_ATTENTION}
         unknown = {name for name in self.operators if not kernels.is_known(names.functional(name))}
         portable = {name for name in unknown if names.functional(name) not in special}
-        return portable.union(*(delegate.missing() for delegate in self.delegates))
+        return portable.union(*(delegate.missing() for delegate in set(self.delegates)))
 
     def lift(self, weights: Weights, state: State) -> Method:
         return _Lifter(self, weights, state).method()
@@ -157,7 +162,7 @@ class _Lifter:
         position = start
         while position < end:
             instruction = self._code[position]
-            self._builder.label = f"instruction {position}"
+            self._builder.start(f"instruction {position}")
             if instruction.kind == _JUMP:
                 position = self._jump(position, start, end, depth)
                 continue

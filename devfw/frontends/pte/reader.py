@@ -1,19 +1,20 @@
 """Reading a .pte file."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from devfw.errors import ProgramError, Unsupported
 from devfw.frontends.pte.builder import Weights
 from devfw.frontends.pte.container import Container
 from devfw.frontends.pte.memory import State
-from devfw.frontends.pte.method import Plan
+from devfw.frontends.pte.method import Delegate, Plan
 from devfw.program import Program
 
 
 def read_pte(path: Path, data: memoryview, data_paths: Sequence[Path]) -> Program:
     container = Container(path, data, data_paths)
-    plans = [Plan(table, container) for table in container.plans]
+    graphs: dict[Hashable, Delegate] = {}
+    plans = [Plan(table, container, graphs) for table in container.plans]
     if not plans or len({plan.name for plan in plans}) < len(plans):
         raise ProgramError("the file is damaged: it has no methods, or two of one name")
     _refuse_what_is_missing(plans)

@@ -14,12 +14,13 @@ from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.container import DelegateBlob
 from devfw.frontends.pte.frame import Frame
 from devfw.frontends.pte.values import Indices, Tensor
-from devfw.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, Array, DType
+from devfw.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT8, INT32, INT64, UINT8, Array, DType
 from devfw.program import Argument
 
 _TYPES = (BOOL, UINT8, INT8, INT32, FLOAT16, FLOAT32, FLOAT64, INT64)
 _SIZE = "sym_size.int"
 _SELECT_NUMBER = "et_vk.select_as_symint.default"
+_CONVERSIONS = ("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
 _CACHED_ATTENTION = "sdpa_with_kv_cache.default"
 
 
@@ -69,6 +70,14 @@ def _functional(name: str) -> str:
     return names.functional(name if name.count(".") > 1 else f"llama.{name}")
 
 
+def _is_meant(actual: DType, declared: DType, *, converts: bool) -> bool:
+    """Whether to cast a result to its declared type, which is all that the file keeps of a dtype argument."""
+    if (actual, declared) == (INT64, INT32):
+        return False  # The delegate narrows int64 because its shaders lack it. Ours do not.
+    # The exporter wrongly declares the floats that `linear_q8ta_q8csw` makes of int8 as int8, and all that follows.
+    return converts or actual not in FLOATS or declared != INT8
+
+
 class VulkanGraph:
     MAGIC = b"VH00"
 
@@ -105,7 +114,7 @@ class _Lifter:
         self._dynamic = any(not isinstance(value, Tensor) or value.dynamic for value in declared)
         self._bind(inputs)
         for position, (name, args) in enumerate(self._graph.calls):
-            builder.label = f"{label}, Vulkan call {position}"
+            builder.start(f"{label}, Vulkan call {position}")
             if not args:
                 raise ProgramError(f"the file is damaged: {builder.label} has no result")
             if name == _CACHED_ATTENTION:
@@ -143,7 +152,7 @@ class _Lifter:
             outs = declared.items if isinstance(declared, Indices) else (out,)
             results = kernels.lift(builder, _functional(name), args, [self._tensor(index).dtype for index in outs])
             for index, result in zip(outs, results, strict=False):
-                self._write(index, result)
+                self._write(index, result, converts=name in _CONVERSIONS)
 
     def _lift_cached_attention(self, args: Sequence[int]) -> None:
         """The graph stores the two caches as constants, and updates them in place."""
@@ -168,12 +177,11 @@ class _Lifter:
             raise ProgramError(f"the file is damaged: {self._builder.label} needs value {index} to be a tensor")
         return value
 
-    def _write(self, index: int, value: Argument) -> None:
+    def _write(self, index: int, value: Argument, *, converts: bool = False) -> None:
         declared, builder = self._declared(index), self._builder
         if isinstance(declared, _Tensor) and 0 not in declared.dims:
             builder.check_size(value, declared.dims, dynamic=self._dynamic)
-            # The delegate narrows int64 because its shaders lack it. Ours do not, so the model's own type stays.
-            if (builder.node(value).dtype, declared.dtype) != (INT64, INT32):
+            if _is_meant(builder.node(value).dtype, declared.dtype, converts=converts):
                 value = builder.cast(value, declared.dtype)
         self._made[index] = value
 

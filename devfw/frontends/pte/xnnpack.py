@@ -59,7 +59,7 @@ class _Lifter:
             if value.is_input:
                 self._enter(value, item(self._args, value.argument, "argument"))
         for position, (tag, table, bounds) in enumerate(self._graph.nodes):
-            builder.label = f"{label}, XNNPACK node {position}"
+            builder.start(f"{label}, XNNPACK node {position}")
             kind, fields = KINDS[tag], Fields(table, builder, self._read)
             for slot, result in kind.lift(fields).items():
                 if kind.only_moves and {self._grids.get(x) for x in fields.operands} == {self._value(table, slot).grid}:

@@ -4,7 +4,7 @@ The patterns compare nodes by identity, so equal subexpressions must have been m
 """
 
 from devfw.ir import Graph, Node, ops
-from devfw.passes.patterns import attention, rows
+from devfw.passes.patterns import attention, embeddings, limits, rotary, rows
 
 
 def recognize(graph: Graph) -> Graph:
@@ -16,6 +16,8 @@ def recognize(graph: Graph) -> Graph:
         for whole in (rows.softmax(node), rows.norm(node), attention.recognized(node, shared)):
             if whole is not None:
                 node = whole
+        for cheaper in (limits.limited, rotary.half_turn, embeddings.packed_rows):
+            node = node if (found := cheaper(node)) is None else found
         if len(graph.users[old]) + (old in outputs) > 1:
             shared.add(node)
         return node

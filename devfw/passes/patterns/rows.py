@@ -67,5 +67,5 @@ def norm(node: Node) -> Node | None:
     multiple = 1 if _is_about_one(multiple) else multiple
     x = _less_mean(y, axis)
     rows = ops.norm(ops.move_axis(y if x is None else x, axis, -1), eps / multiple, center=x is not None)
-    result = ops.move_axis(rows, -1, axis) * multiple**-0.5
+    result = ops.move_axis(rows, -1, axis) * (1 / math.sqrt(multiple))
     return result if numerator is y else result * numerator.inputs[numerator.inputs[0] is y]

@@ -40,6 +40,6 @@ def attention(
     if causal or mask is None:
         limit = ops.cast(positions_from(start, q.shape[1]), INT32) + 1
         limit = limit if causal else ops.narrow(limit, 0, q.shape[1] - 1, 1)
-    operands = (ops.permute(x, _HEADS_FIRST) for x in (q, keys, values))
-    result = ops.attention(*operands, scale=q.shape[3] ** -0.5 if scale is None else scale, mask=mask, limit=limit)
+    q, keys, values = (ops.permute(x, _HEADS_FIRST) for x in (q, keys, values))
+    result = ops.attention(q, keys, values, q.shape[3] ** -0.5 if scale is None else scale, mask=mask, limit=limit)
     return ops.cast(ops.permute(result, _HEADS_FIRST), q.dtype)

@@ -98,7 +98,7 @@ def convolution_int8(
 
 @lowers("et_vk.q8ta_conv2d.default", "et_vk.q8ta_conv2d_pw.default")
 def forward_convolution_int8(*args: Any) -> Node:
-    with_output_padding = (*args[:12], None, *args[12:])
+    with_output_padding: tuple[Any, ...] = (*args[:12], None, *args[12:])
     return convolution_int8(*with_output_padding)
 
 
