@@ -10,6 +10,7 @@ layout(constant_id = 4) const uint WINDOW_HEIGHT = 1;
 layout(constant_id = 5) const uint WINDOW_WIDTH = 1;
 layout(constant_id = 6) const uint STRIDE_X = 1;
 layout(constant_id = 7) const uint DILATION_X = 1;
+layout(constant_id = 8) const uint ROWS_AT_ONCE = 1;  // 1 for the least code, WINDOW_HEIGHT for the most loads in flight.
 
 SIZE(items)
 SIZE3(image)
@@ -31,6 +32,27 @@ vec4 larger(const vec4 a, const vec4 b) {
     return vec4(maximum_float32(a.x, b.x), maximum_float32(a.y, b.y), maximum_float32(a.z, b.z), maximum_float32(a.w, b.w));
 }
 
+#define OUTSIDE vec4(KIND == MAX ? -INFINITY : 0.0)
+vec4 results[PIXELS];
+
+// One row of the window, which starts at the pixel `at`.
+void take_row(const uint row, const uint picture, const uvec2 at, const uint channel) {
+    const uint channels = quads().x * 4, start = ((picture * image().y + at.x) * image().z + at.y) * channels + channel;
+    vec4 under[SPAN];
+    // Loading from a safe place and then selecting needs no branch, so all the loads can be in flight at once.
+    [[unroll]] for (uint x = 0; x < SPAN; ++x) {
+        const bool inside = all(lessThan(at + uvec2(0, x), image().yz));
+        under[x] = mix(OUTSIDE, read_x(inside ? start + x * channels : channel), bvec4(inside));
+    }
+    [[unroll]] for (uint column = 0; column < WINDOW_WIDTH; ++column) {
+        const vec4 weight = KIND == CONV ? read_weight((row * WINDOW_WIDTH + column) * channels + channel) : vec4(1.0);
+        [[unroll]] for (uint pixel = 0; pixel < PIXELS; ++pixel) {
+            const vec4 x = under[pixel * STRIDE_X + column * DILATION_X];
+            results[pixel] = KIND == MAX ? larger(results[pixel], x) : results[pixel] + x * weight;
+        }
+    }
+}
+
 void main() {
     const uint item = workgroup() * THREADS + THREAD;
     if (item >= items()) return;
@@ -40,27 +62,11 @@ void main() {
     // Above and left of the image these wrap around, and so still count as outside.
     const uint top = remainder(line, picture, out_height()) * stride().y - padding().y;
     const uint left = first_x * STRIDE_X - padding().z;
-    const vec4 outside = vec4(KIND == MAX ? -INFINITY : 0.0);
 
-    vec4 results[PIXELS];
-    [[unroll]] for (uint pixel = 0; pixel < PIXELS; ++pixel) results[pixel] = outside;
-    [[unroll]] for (uint row = 0; row < WINDOW_HEIGHT; ++row) {
-        const uint y = top + row * dilation().y;
-        const uint start = ((picture * image().y + y) * image().z + left) * channels + channel;
-        vec4 under[SPAN];
-        // Loading from a safe place and then selecting needs no branch, so all the loads can be in flight at once.
-        [[unroll]] for (uint x = 0; x < SPAN; ++x) {
-            const bool inside = all(lessThan(uvec2(y, left + x), image().yz));
-            under[x] = mix(outside, read_x(inside ? start + x * channels : channel), bvec4(inside));
-        }
-        [[unroll]] for (uint column = 0; column < WINDOW_WIDTH; ++column) {
-            const vec4 weight = KIND == CONV ? read_weight((row * WINDOW_WIDTH + column) * channels + channel) : vec4(1.0);
-            [[unroll]] for (uint pixel = 0; pixel < PIXELS; ++pixel) {
-                const vec4 x = under[pixel * STRIDE_X + column * DILATION_X];
-                results[pixel] = KIND == MAX ? larger(results[pixel], x) : results[pixel] + x * weight;
-            }
-        }
-    }
+    [[unroll]] for (uint pixel = 0; pixel < PIXELS; ++pixel) results[pixel] = OUTSIDE;
+    [[dont_unroll]] for (uint first = 0; first < WINDOW_HEIGHT; first += ROWS_AT_ONCE)
+        [[unroll]] for (uint i = 0; i < ROWS_AT_ONCE; ++i)
+            take_row(first + i, picture, uvec2(top + (first + i) * dilation().y, left), channel);
     [[unroll]] for (uint pixel = 0; pixel < PIXELS; ++pixel)
         if (first_x + pixel < out_width()) write((line * out_width() + first_x + pixel) * channels + channel, results[pixel]);
 }

@@ -98,9 +98,9 @@ class Lanes:
         valid = self._call("index_is_valid", position, size, hook.address(FAULT_FLAG), code)
         return self._call(f"{use}_offset", valid, position, hook.number((index, check, stride), stride), offset)
 
-    def is_quad(self, layout: Layout, lane: int, index: Expr | None, stride: int) -> bool:
+    def is_quad(self, buffer: Buffer, layout: Layout, lane: int, index: Expr | None, stride: int) -> bool:
         """Whether the four lanes around `lane` are one aligned vector in memory."""
-        if self._width < 4 or not layout.is_vector(4):
+        if self._width < 4 or buffer.dtype == INT64 or not layout.is_vector(4):
             return False
         first = lane - lane % 4
         return index is None or (stride % 4 == 0 and len({self.value(index, first + i) for i in range(4)}) == 1)
@@ -109,7 +109,7 @@ class Lanes:
         assert expr.place is not None
         (buffer, layout), index = expr.place, expr.args[0] if expr.args else None
         size, stride = expr.value or (0, 0)
-        quad = expr.dtype == FLOAT32 and self.is_quad(layout, lane, index, stride)
+        quad = expr.dtype == FLOAT32 and self.is_quad(buffer, layout, lane, index, stride)
         first = lane - lane % 4 if quad else lane
         offset = self.offset(layout, first)
         if index:
@@ -130,7 +130,7 @@ class Lanes:
         # Every load comes before the first store, so that they all wait for memory together.
         values = [[self.value(write.value, lane) for lane in range(self._width)] for write in writes]
         for ((buffer, layout), _), lanes in zip(writes, values, strict=True):
-            count = 1 if self.is_quad(layout, 0, None, 0) else self._width
+            count = 1 if self.is_quad(buffer, layout, 0, None, 0) else self._width
             self.store(buffer, [self.offset(layout, lane) for lane in range(count)], lanes)
 
 

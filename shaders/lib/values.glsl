@@ -25,8 +25,12 @@ Value read_item(const uint index) { return ZERO; }
 void write_item(const uint index, const Value result) {}
 void write_position(const uint index, const uvec2 result) {}
 
+// Not ?: here: Mesa miscomputes a choice between constant vectors that depends on a specialization constant.
 Value identity() {
-    return KIND == SUM ? ZERO : KIND == PROD ? ONE : KIND == MAX || KIND == ARGMAX ? LOWEST : HIGHEST;
+    if (KIND == SUM) return ZERO;
+    if (KIND == PROD) return ONE;
+    if (KIND == MAX || KIND == ARGMAX) return LOWEST;
+    return HIGHEST;
 }
 
 Value combine(const Value a, const Value b) {

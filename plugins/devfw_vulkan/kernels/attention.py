@@ -80,6 +80,10 @@ def _ranked(problem: Problem, device: Capabilities) -> list[Tiling]:
     kinds = (0, 1) if problem.halves and device.matrix else (0,)
     every = itertools.product(kinds, (64, 128, 256, 512), (2, 4, 8, 16, 32, 64), (4, 8, 16, 32))
     options = [tiling for tiling in itertools.starmap(Tiling, every) if _fits(problem, tiling, device)]
+    if device.software:  # The least code to compile.
+        return sorted(
+            options, key=lambda t: (-t.cooperative, t.rows * t.lanes / t.threads, t.lanes / t.threads, t.threads)
+        )
     return sorted(options, key=lambda tiling: _estimate(problem, tiling, device))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from devfw_vulkan.capabilities import Capabilities
@@ -60,37 +59,99 @@ class Tiling(NamedTuple):
         return max(operands, sums // passes), passes
 
 
-def _shapes(problem: Problem, device: Capabilities) -> Iterator[Tiling]:
-    """A tile, the part of it that one worker sums, and the size of the workgroup decide the rest."""
-    if problem.cooperative:
-        parts = [(16, 16), (32, 16), (16, 32), (32, 32), (64, 32), (32, 64), (64, 64)]
-        counts = [4, 8, 16]
-    else:
-        parts, counts = [(2, 4), (4, 4), (8, 4), (8, 8)], [128, 256, 512]
-    least_chunks = device.matrix[2] // 8 if problem.cooperative and device.matrix else 1
-    sizes = (16, 32, 64, 128)
-    for tile_m, tile_n, (part_m, part_n), workers in itertools.product(sizes, sizes, parts, counts):
-        team = (tile_m // part_m) * (tile_n // part_n)
-        if team and workers % team == 0 and max(tile_m, tile_n) <= 4 * min(tile_m, tile_n):
-            for chunks, prefetch in itertools.product((4, 8, 16, 32), (1, 2)):
-                if chunks % (workers // team * least_chunks) == 0:
-                    yield Tiling(tile_m, tile_n, chunks, tile_m // part_m, tile_n // part_n, workers // team, prefetch)
+_COOPERATIVE = [
+    (16, 16, 32, 1, 1, 4, 1),
+    (16, 16, 32, 1, 1, 8, 1),
+    (16, 16, 8, 1, 1, 2, 1),
+    (16, 32, 32, 1, 1, 4, 1),
+    (16, 32, 32, 1, 2, 4, 1),
+    (16, 32, 32, 1, 1, 8, 1),
+    (16, 32, 16, 1, 2, 2, 1),
+    (16, 32, 8, 1, 2, 2, 1),
+    (32, 16, 8, 2, 1, 2, 1),
+    (32, 16, 32, 2, 1, 4, 1),
+    (32, 32, 32, 1, 1, 8, 1),
+    (32, 32, 32, 2, 2, 4, 1),
+    (32, 32, 16, 1, 2, 4, 1),
+    (32, 32, 8, 2, 2, 2, 1),
+    (32, 32, 4, 2, 2, 1, 1),
+    (32, 64, 16, 1, 2, 4, 1),
+    (32, 64, 16, 1, 4, 4, 1),
+    (32, 64, 8, 2, 4, 2, 1),
+    (32, 64, 8, 1, 4, 2, 1),
+    (64, 32, 8, 4, 2, 1, 1),
+    (64, 16, 4, 4, 1, 1, 1),
+    (64, 64, 16, 2, 2, 4, 1),
+    (64, 64, 16, 2, 2, 2, 1),
+    (64, 64, 8, 2, 2, 2, 1),
+    (64, 64, 8, 2, 4, 1, 1),
+    (64, 64, 4, 2, 2, 1, 1),
+    (32, 128, 16, 1, 4, 2, 1),
+    (128, 64, 8, 4, 2, 1, 1),
+    (64, 128, 8, 2, 4, 1, 1),
+    (64, 128, 8, 2, 2, 1, 1),
+    (128, 128, 8, 2, 4, 1, 1),
+    (128, 128, 4, 2, 2, 1, 1),
+    (128, 128, 8, 4, 4, 1, 1),
+    (128, 128, 4, 2, 4, 1, 2),
+    (32, 64, 16, 1, 4, 4, 2),
+    (64, 64, 8, 2, 2, 2, 2),
+    (32, 32, 16, 1, 2, 4, 2),
+    (128, 256, 4, 2, 4, 1, 1),
+]
+_SCALAR = [
+    (16, 16, 32, 4, 4, 16, 1),
+    (16, 16, 16, 4, 4, 8, 1),
+    (16, 16, 8, 8, 4, 4, 1),
+    (16, 32, 32, 4, 8, 8, 1),
+    (16, 32, 16, 4, 8, 4, 1),
+    (16, 32, 32, 2, 8, 16, 1),
+    (32, 16, 8, 8, 4, 4, 1),
+    (32, 16, 8, 16, 4, 2, 1),
+    (32, 32, 32, 4, 8, 8, 1),
+    (32, 32, 32, 4, 8, 16, 1),
+    (32, 32, 16, 8, 8, 4, 1),
+    (32, 32, 16, 4, 8, 8, 1),
+    (32, 32, 8, 8, 8, 2, 1),
+    (32, 32, 8, 16, 8, 2, 1),
+    (32, 32, 4, 8, 8, 2, 1),
+    (32, 64, 16, 4, 8, 8, 1),
+    (32, 64, 16, 4, 16, 4, 1),
+    (32, 64, 16, 4, 16, 8, 1),
+    (32, 64, 16, 8, 16, 2, 1),
+    (32, 64, 8, 8, 16, 2, 1),
+    (32, 64, 8, 4, 16, 2, 1),
+    (64, 16, 4, 32, 4, 1, 1),
+    (64, 32, 8, 16, 8, 2, 1),
+    (64, 64, 16, 8, 8, 4, 1),
+    (64, 64, 16, 8, 16, 2, 1),
+    (64, 64, 8, 16, 16, 1, 1),
+    (64, 64, 8, 8, 16, 2, 1),
+    (64, 64, 4, 8, 16, 1, 1),
+    (32, 128, 16, 4, 16, 4, 1),
+    (32, 128, 16, 4, 32, 4, 1),
+    (32, 128, 8, 4, 16, 2, 1),
+    (64, 128, 8, 8, 16, 2, 1),
+    (64, 128, 4, 8, 16, 1, 1),
+    (128, 64, 4, 16, 8, 1, 1),
+    (128, 128, 4, 16, 16, 1, 1),
+    (128, 128, 8, 16, 16, 1, 1),
+]
 
 
 @functools.cache
 def _possible(cooperative: bool, device: Capabilities) -> list[Tiling]:
+    if device.software:
+        # Compile time is most of the cost there. With one worker across, B's addresses are the same in every lane.
+        m, n, k = device.matrix if cooperative and device.matrix else (1, 32, 8)
+        return [Tiling(32, 32, k // 8, 32 // m, 32 // n, 1, 1)]
     problem = Problem(1, 1, 1, 1, cooperative, False, False)
-
-    def fits(tiling: Tiling) -> bool:
-        threads, (chunks, _) = tiling.threads(problem, device), tiling.shared_memory(problem, device)
-        in_flight = tiling.prefetch * (tiling.tile_m + tiling.tile_n) * tiling.step_chunks / threads
-        lanes = threads // (tiling.workers_m * tiling.workers_n * tiling.slices)
-        sums = tiling.tile_m * tiling.tile_n / (tiling.workers_m * tiling.workers_n * lanes)
-        registers = 4 * in_flight + 1.5 * sums + 32
-        within = tiling.step_chunks <= threads <= device.threads and 16 * chunks <= device.shared_bytes
-        return within and (device.software or (1 <= in_flight <= 12 and registers <= min(255, 65536 / threads)))
-
-    return [tiling for tiling in _shapes(problem, device) if fits(tiling)]
+    return [
+        tiling
+        for tiling in itertools.starmap(Tiling, _COOPERATIVE if cooperative else _SCALAR)
+        if tiling.step_chunks <= tiling.threads(problem, device) <= device.threads
+        and 16 * tiling.shared_memory(problem, device)[0] <= device.shared_bytes
+    ]
 
 
 def estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
@@ -125,7 +186,9 @@ def ranked(problem: Problem, device: Capabilities) -> list[Tiling]:
     for tiling in _possible(problem.cooperative, device):
         whole, tiles = tiling.steps(problem), tiling.tiles(problem)
         least = ceil_div(whole, _MAX_STEPS)
-        splits = [count for count in _SPLITS if count > least and count * tiles <= 3 * device.units]
+        splits = [
+            count for count in _SPLITS if count > least and count * tiles <= 3 * device.units and not device.software
+        ]
         for count in (least, *splits):
             if ceil_div(whole, ceil_div(whole, count)) == count:  # No workgroup is left without work.
                 options.append(tiling._replace(splits=count))

@@ -35,7 +35,7 @@ def _apply_updates(launch: Launch, kernel: Kernel, width: int) -> None:
     check = Check(node.source, node.shape[axis])
     offsets = [
         lanes.indexed("store", lanes.offset(others, lane), indices, lane, check, strides[axis])
-        for lane in range(1 if lanes.is_quad(others, 0, indices, strides[axis]) else width)
+        for lane in range(1 if lanes.is_quad(buffer, others, 0, indices, strides[axis]) else width)
     ]
     values = [lanes.value(updates, lane) for lane in range(width)]
     if combine != "replace":

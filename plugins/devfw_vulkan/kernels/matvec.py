@@ -50,6 +50,8 @@ def weights_of(node: Node) -> Weights | None:
 
 def _teams(rows: int, columns: int, chunks: int, device: Capabilities) -> list[Team]:
     """Enough invocations to keep the memory busy, and then as few a column as give that."""
+    if device.software:
+        return [Team(32, 8, 1)]  # The least code to compile.
     wanted = min(max(16, 1024 * device.units / ceil_div(columns, 4)), power_of_two(chunks))
     options = [
         Team(max(lanes, threads), lanes, min(unroll, ceil_div(chunks, lanes)))

@@ -35,6 +35,7 @@ def describe_sliding(launch: Launch, node: Node, *, fixed: bool) -> None:
 class Run(NamedTuple):
     threads: int
     pixels: int
+    rows_at_once: int
 
 
 def depthwise(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
@@ -50,8 +51,10 @@ def depthwise(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
     ):
         return None
     # Sharing loads between pixels pays once there are invocations to spare.
-    spare = max(1, kernel.size // 4 // (device.units * 512))
-    options = [Run(threads, pixels) for pixels in widths for threads in (128, 64)]
+    spare = 1 if device.software else max(1, kernel.size // 4 // (device.units * 512))
+    options = [
+        Run(128, pixels, count) for pixels in widths for count in dict.fromkeys((1 if device.software else height, 1))
+    ]
     options.sort(key=lambda run: (run.pixels > spare, -run.pixels if run.pixels <= spare else run.pixels))
     run = chooser.choose((kind, node.shape, height, width, stride, node.inputs[0].dtype.name), options)
     _, out_height, out_width = in_3d(node.shape[1:-1])
@@ -64,6 +67,7 @@ def depthwise(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
         run.threads,
         KIND=("conv", "sum", "max").index(kind),
         PIXELS=run.pixels,
+        ROWS_AT_ONCE=run.rows_at_once,
         WINDOW_HEIGHT=height,
         WINDOW_WIDTH=width,
         STRIDE_X=stride,
