@@ -133,6 +133,16 @@ class Kernel:
     def op(self) -> str:
         return "map" if self.anchor is None else self.anchor.op
 
+    @property
+    def flops(self) -> int:
+        """The multiplications and additions of a product, counted as if done the plain way."""
+        if self.anchor is None or self.op not in ("matmul", "conv", "attention"):
+            return 0
+        first, second = self.anchor.inputs[:2]
+        if self.op == "attention":
+            return 2 * (first.size + self.size) * second.shape[2]
+        return 2 * self.size * (second.size // second.shape[0] if self.op == "conv" else first.shape[-1])
+
     def expressions(self) -> list[Expr]:
         return walk([*self.operands, *(write.value for write in self.writes)])
 

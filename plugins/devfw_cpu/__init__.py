@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pydantic
 
 import devfw
+from devfw.hookspecs import KernelTime
 from devfw.ir import Graph
 from devfw.ir.dtypes import Array
 from devfw.store import DeviceTensor, Store
@@ -24,10 +25,10 @@ MAX_THREADS = 1024
 class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     """The table `[backends.cpu]` of the config."""
 
-    threads: int | None = pydantic.Field(None, ge=1, le=MAX_THREADS, description="Default: the target's cores.")
-    fusion: bool = pydantic.Field(True, description="Fuse pointwise ops with their neighbours.")
-    winograd: bool = pydantic.Field(True, description="Let 3x3 convolutions take fewer multiplications.")
-    strassen: bool = pydantic.Field(True, description="Let large matrix products take fewer multiplications.")
+    threads: int | None = pydantic.Field(default=None, ge=1, le=MAX_THREADS, description="Default: the target's cores.")
+    fusion: bool = pydantic.Field(default=True, description="Fuse pointwise ops with their neighbours.")
+    winograd: bool = pydantic.Field(default=True, description="Let 3x3 convolutions take fewer multiplications.")
+    strassen: bool = pydantic.Field(default=True, description="Let large products take fewer multiplications.")
 
 
 class Handle:
@@ -75,3 +76,10 @@ def execute(handle: Handle, inputs: Sequence[Array | DeviceTensor]) -> list[Arra
 @devfw.hookimpl
 def destroy(handle: Handle) -> None:
     del handle.plan
+
+
+@devfw.hookimpl
+def profile(handle: Handle, inputs: Sequence[Array]) -> list[KernelTime]:
+    from devfw_cpu import profiling
+
+    return profiling.profile(handle.plan, inputs)

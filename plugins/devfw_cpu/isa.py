@@ -19,6 +19,7 @@ class Isa:
     tile_rows: int
     tile_vectors: int
     converts_halves: bool
+    panel_lookahead: int = 0  # Bytes by which the microkernel prefetches its panel into L1, if it must.
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)

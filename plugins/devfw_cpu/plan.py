@@ -12,7 +12,7 @@ from devfw.device_names import Device
 from devfw.errors import index_out_of_range
 from devfw.fusion import Buffer, Kernel
 from devfw.ir import Graph
-from devfw.ir.dtypes import INT64, Array
+from devfw.ir.dtypes import INT64, UINT8, Array
 from devfw.store import DeviceTensor, Store
 from devfw_cpu import memory
 from devfw_cpu.codegen.jit import Routine
@@ -30,6 +30,7 @@ class StateTensor(DeviceTensor):
         super().__init__(device, value.shape, value.dtype)
         self.array = memory.aligned_empty(value.shape, value.dtype)
         self.array[...] = value
+        self.address = memory.address_of(self.array)
 
     def numpy(self) -> Array:
         return self.array.copy()
@@ -84,9 +85,8 @@ class Plan:
         self._memory = memory.allocate(self._arena.size)
         self.weights: list[_Weight] = []
         self._faults: list[Fault] = []
-        self._external = {
-            buffer: number for number, buffer in enumerate(dict.fromkeys(self._inputs + schedule.outputs))
-        }
+        external = dict.fromkeys(schedule.inputs + schedule.outputs)
+        self._external = {buffer: number for number, buffer in enumerate(external)}
         self._link(machine.threads)
 
     def _link(self, threads: int) -> None:
@@ -98,7 +98,9 @@ class Plan:
             [Call(placed.step.routine.address, next(addresses), placed.step.tasks) for placed in phase]
             for phase in self.phases
         ]
-        self._job = Job(self.calls, threads, max((placed.step.scratch_bytes for placed in steps), default=0))
+        most_tasks = max((placed.step.tasks for placed in steps), default=1)
+        scratch_bytes = max((placed.step.scratch_bytes for placed in steps), default=0)
+        self.job = Job(self.calls, memory.aligned_empty((min(threads, most_tasks), scratch_bytes), UINT8))
         entries = [(parameter, placed.buffers) for placed in steps for parameter in placed.step.parameters]
         self._parameters[:] = [self._resolve(parameter, buffers) for parameter, buffers in entries]
         # The addresses of inputs, outputs and state are filled in for each call.
@@ -119,7 +121,7 @@ class Plan:
         if isinstance(parameter, Fault):
             self._faults.append(parameter)
             return len(self._faults)
-        return self._job.fault_address if isinstance(parameter, FaultCell) else memory.address_of(parameter)
+        return self.job.fault_address if isinstance(parameter, FaultCell) else memory.address_of(parameter)
 
     def _address(self, buffer: Buffer, packing: Packing | None) -> int:
         constant = buffer.constant
@@ -128,10 +130,9 @@ class Plan:
             return 0 if offset is None else memory.address_of(self._memory) + offset
 
         def make() -> _Weight:
-            # A constant that is read as it lies stays where it is, which may be in a mapped file.
-            return _Weight(
-                self._slabs.copy(packing.pack(constant)) if packing else np.ascontiguousarray(constant.value)
-            )
+            if packing is None:  # It stays where it lies, which may be in a mapped file.
+                return _Weight(np.ascontiguousarray(constant.value))
+            return _Weight(self._slabs.copy(packing.pack(constant)))
 
         self.weights.append(self._store.get((constant.key, packing), make))
         return memory.address_of(self.weights[-1].array)
@@ -147,9 +148,10 @@ class Plan:
         for buffer, node in self._outputs:
             if buffer not in values:
                 values[buffer] = np.empty(node.shape, node.dtype)
-        arrays = [value.array if isinstance(value, StateTensor) else value for value in values.values()]
-        addresses = np.array([memory.address_of(array) for array in arrays], INT64)
+        addresses = np.array(
+            [x.address if isinstance(x, StateTensor) else memory.address_of(x) for x in values.values()], INT64
+        )
         self._parameters[self._patched] = addresses[self._patch_sources] + self._patch_offsets
-        if fault := self._job.run():
+        if fault := self.job.run():
             raise index_out_of_range(*self._faults[fault - 1])
         return [values[buffer] for buffer, _ in self._outputs]

@@ -18,14 +18,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from devfw.ir.dtypes import INT32, INT64
+from devfw.ir.dtypes import INT32, INT64, Array
 from devfw_cpu import MAX_THREADS, isa, memory
 from devfw_cpu.codegen import jit
 from devfw_cpu.codegen.function import Function
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
 
 _LINE = memory.CACHE_LINE // 8  # Words that several threads write each have a cache line to themselves.
-_SPINS = 4096  # About 100 microseconds, after which a waiting thread yields and an idle one sleeps.
+_SPINS_TO_YIELD = 1 << 11  # Some 50 microseconds of waiting for another thread.
+_SPINS_TO_SLEEP = 1 << 14  # Under a millisecond without a job, which bridges the Python between two calls.
 
 # The words of a job, of each of its steps, of the pool, and of each of its workers.
 _STEP_COUNT, _THREADS, _SCRATCH, _SCRATCH_BYTES, _CLAIMS, _CLAIMS_STRIDE = range(6)
@@ -47,19 +48,23 @@ class Call(NamedTuple):
 class Job:
     """Phases that run one after another. The calls of one phase may run at once."""
 
-    def __init__(self, phases: Sequence[Sequence[Call]], threads: int, scratch_bytes: int) -> None:
-        self.threads = min(threads, MAX_THREADS, max([call.tasks for phase in phases for call in phase], default=1))
+    def __init__(self, phases: Sequence[Sequence[Call]], scratch: Array) -> None:
+        """`scratch` has a row of bytes for each thread."""
+        self.scratch = scratch
+        self.threads = min(
+            len(scratch), MAX_THREADS, max([call.tasks for phase in phases for call in phase], default=1)
+        )
         steps, earlier = [], 0
         for phase in phases:
             steps += [(*call, memory.ceil_div(call.tasks, self.threads), earlier) for call in phase]
             earlier += sum(call.tasks for call in phase)
         steps.append((0, 0, 0, 0, earlier))  # Waits for the last phase.
-        scratch_bytes, stride = memory.round_up(scratch_bytes, memory.CACHE_LINE), memory.round_up(len(steps), _LINE)
-        self._scratch = memory.allocate(self.threads * scratch_bytes)
+        stride = memory.round_up(len(steps), _LINE)
         self._claims = memory.aligned_empty((self.threads, stride), INT64)
-        scratch, claims = memory.address_of(self._scratch), memory.address_of(self._claims)
         self._words = memory.aligned_empty((_STEPS + len(steps) * _STEP_WORDS,), INT64)
-        self._words[: _CLAIMS_STRIDE + 1] = len(steps), self.threads, scratch, scratch_bytes, claims, stride
+        self._words[[_STEP_COUNT, _THREADS]] = len(steps), self.threads
+        self._words[[_SCRATCH, _SCRATCH_BYTES]] = memory.address_of(scratch), scratch.shape[1]
+        self._words[[_CLAIMS, _CLAIMS_STRIDE]] = memory.address_of(self._claims), stride
         self._words[_STEPS:] = np.ravel(steps)
         self._address = memory.address_of(self._words)
         self.fault_address = self._address + _FAULT * 8
@@ -97,7 +102,7 @@ def _wait_while(code: Function, condition: Callable[[], Value]) -> None:
     with code.repeat_while(condition):
         _pause(code)
         spins.value += 1
-        with code.when(spins.value > _SPINS):  # The awaited thread may need this very core.
+        with code.when(spins.value > _SPINS_TO_YIELD):  # The awaited thread may need this very core.
             _system_call(code, "SwitchToThread" if sys.platform == "win32" else "sched_yield")
 
 
@@ -165,7 +170,7 @@ def _worker() -> Function:
 
     with code.repeat_while(number.nonzero):  # For ever.
         spins = code.variable(0)
-        with code.repeat_while(lambda: idle() & (spins.value < _SPINS)):
+        with code.repeat_while(lambda: idle() & (spins.value < _SPINS_TO_SLEEP)):
             _pause(code)
             spins.value += 1
         with code.when(idle()):

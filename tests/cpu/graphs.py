@@ -13,8 +13,8 @@ from devfw_cpu.plan import Plan
 class Maker:
     """Makes inputs and weights with seeded values."""
 
-    def __init__(self):
-        self.random = np.random.default_rng(0)
+    def __init__(self, seed=0):
+        self.random = np.random.default_rng(seed)
         self.nodes, self.arrays = [], []
 
     def given(self, array):

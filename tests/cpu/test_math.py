@@ -20,7 +20,7 @@ def run(path, array, function):
     return plan_for(graph, path).run(m.arrays)[0], graph
 
 
-@pytest.mark.parametrize(("op", "ulps"), [("exp", 2), ("log", 3), ("tanh", 6), ("erf", 6)])
+@pytest.mark.parametrize(("op", "ulps"), [("exp", 2), ("expm1", 3), ("log", 3), ("log1p", 4), ("tanh", 6), ("erf", 6)])
 def test_error_in_units_of_the_last_place(path, op, ulps):
     got, _ = run(path, SWEEP, lambda x: ops.pointwise(op, x))
     m = Maker()

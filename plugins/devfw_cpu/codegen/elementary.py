@@ -95,3 +95,18 @@ def log(x: Value) -> Value:
     result = whole.multiply_add(_LN2_HIGH, whole.multiply_add(_LN2_LOW, series))
     special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+def expm1(x: Value) -> Value:
+    if x.dtype != FLOAT32:
+        return from_library("expm1", x)
+    series = x * _polynomial(x, [1 / math.factorial(power) for power in range(1, 10)])
+    return (x.intrinsic("fabs") < 0.6).select(series, exp(x) - 1.0)
+
+
+def log1p(x: Value) -> Value:
+    if x.dtype != FLOAT32:
+        return from_library("log1p", x)
+    # The quotient makes up for what the sum rounded away.
+    rounded = x + 1.0
+    return (rounded.equals(1.0) | x.equals(math.inf)).select(x, log(rounded) * (x / (rounded - 1.0)))

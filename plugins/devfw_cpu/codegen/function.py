@@ -78,7 +78,10 @@ class Function:
 
     def pure(self, text: str, dtype: DType, lanes: int, *operands: Value) -> Value:
         """The result of an instruction that depends on `operands` alone, and cannot fail."""
-        depth = max([operand.depth for operand in operands], default=0)
+        depth = 0
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
         scope = self._scopes[depth]
         result = scope.known.get(text)
         if result is None:
@@ -87,6 +90,8 @@ class Function:
         return result
 
     def constant(self, number: Scalar, dtype: DType = INT64, lanes: int = 1) -> Value:
+        if lanes == 1 and dtype is INT64:  # By far the most common.
+            return Value(self, str(int(number)), dtype, 1, 0)
         return self.vector([number] * lanes, dtype)
 
     def vector(self, numbers: Sequence[Scalar], dtype: DType) -> Value:

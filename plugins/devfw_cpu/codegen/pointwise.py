@@ -56,8 +56,8 @@ def _shr(a: Value, b: Value) -> Value:
 
 OPS: dict[str, Callable[..., Value]] = {
     **{op: getattr(operator, op) for op in ("neg", "add", "sub", "mul", "lt", "le", "xor")},
-    **{op: getattr(elementary, op) for op in ("exp", "log", "tanh", "erf")},
-    **{op: partial(elementary.from_library, op) for op in ("expm1", "log1p", "sin", "cos", "atan2")},
+    **{op: getattr(elementary, op) for op in ("exp", "expm1", "log", "log1p", "tanh", "erf")},
+    **{op: partial(elementary.from_library, op) for op in ("sin", "cos", "atan2")},
     **{op: partial(Value.intrinsic, name=op) for op in ("floor", "trunc", "sqrt")},
     "round": partial(Value.intrinsic, name="rint"),
     "abs": lambda x: x.intrinsic("fabs") if x.is_real else x.at_least(-x),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -15,10 +16,11 @@ if TYPE_CHECKING:
     from devfw_cpu.codegen.function import Function
 
 ADDRESS: DType = np.dtype(np.uint64)
-_REAL = (FLOAT32, FLOAT64)
+_REAL = frozenset({FLOAT32, FLOAT64})
 _NAMES = {ADDRESS: "ptr", BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
 
 
+@cache
 def type_name(dtype: DType, lanes: int) -> str:
     """Halves travel as their 16 bits, and `convert` gives them meaning."""
     element = _NAMES.get(dtype) or f"i{dtype.itemsize * 8}"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from devfw.fusion import Expr, Place, Write, walk
+from devfw.fusion import Expr, Place, Write, places, walk
 from devfw.ir.dtypes import BOOL, FLOATS
 from devfw_cpu.codegen import pointwise
 from devfw_cpu.codegen.convert import convert
@@ -143,10 +143,13 @@ def finish(code: Step, writes: Sequence[Write], at: Cursor, result: Value | None
         store(code, write.place, at, value)
 
 
+def touched(writes: Sequence[Write]) -> list[Place]:
+    return list(dict.fromkeys([*places(write.value for write in writes), *(write.place for write in writes)]))
+
+
 def prefetch(code: Step, writes: Sequence[Write], at: Cursor) -> None:
     """Ask for the cache lines that `finish` will touch, in the tensors that are as large as the result."""
-    loads = [expr.plain for expr in walk(write.value for write in writes) if expr.plain]
-    for place in dict.fromkeys([*loads, *(write.place for write in writes)]):
+    for place in touched(writes):
         if all(stride for _, stride in place.layout.dims):
             pointers, contiguous = locate(code, place, at)
             for lane in range(0, at.lanes if contiguous else 0, CACHE_LINE // place.buffer.dtype.itemsize):

@@ -64,12 +64,10 @@ class _OneQuery(_Attention):
     def _score(self, at: tuple[Value, Value, Value], seen: Value, scores: Pointer) -> Value:
         code, lanes = self.code, math.gcd(self.depth, self.code.isa.lanes(self.dtype))
         scaled, (batch, head, _) = code.scratch(self.dtype, self.depth), at
-        with code.loop(0, self.depth, lanes) as k:
-            (scaled + k).store(self.read("q", (*at, k), lanes) * self.scale)
-        top, run = (
-            code.variable(code.constant(-math.inf, self.dtype)),
-            lanes * math.gcd(self.depth // lanes, _MOST_SUMS),
-        )
+        with code.loop(0, self.depth, lanes) as start:
+            (scaled + start).store(self.read("q", (*at, start), lanes) * self.scale)
+        top = code.variable(code.constant(-math.inf, self.dtype))
+        run = lanes * math.gcd(self.depth // lanes, _MOST_SUMS)
         with code.loop(0, seen) as key:
             total = code.variable(code.constant(0, self.dtype, lanes))
             with code.loop(0, self.depth, run) as start:

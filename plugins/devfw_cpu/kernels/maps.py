@@ -7,8 +7,9 @@ from devfw.fusion import Expr, Layout, Place, Write, places
 from devfw.fusion.layout import row_major
 from devfw.ir.dtypes import FLOAT32, DType
 from devfw_cpu.codegen.pointwise import OPS
-from devfw_cpu.kernels.access import Cursor, evaluate, evaluate_all, finish, store
+from devfw_cpu.kernels.access import Cursor, evaluate, evaluate_all, finish, store, touched
 from devfw_cpu.kernels.step import Build
+from devfw_cpu.memory import ceil_div
 
 _TRANSPOSED_RUN = 128  # A strided walk touches this many cache lines before it comes back to the first.
 
@@ -22,7 +23,7 @@ def _grid(size: int, layouts: Sequence[Layout]) -> tuple[int, int, int]:
 
 
 def write_map(build: Build, size: int, writes: Sequence[Write]) -> None:
-    layouts = [place.layout for place in (*places(w.value for w in writes), *(w.place for w in writes))]
+    layouts = [place.layout for place in touched(writes)]
     shape = _grid(size, layouts)
     # Pixels of three channels make poor vectors, but a line of them makes good ones.
     axis, across = (1, 2) if shape[2] < 4 and shape[1] >= 16 else (2, 1)
@@ -30,10 +31,9 @@ def write_map(build: Build, size: int, writes: Sequence[Write]) -> None:
     lanes = code.lanes_for(shape[axis], FLOAT32)
     sizes = (shape[0], shape[across], shape[axis])
     if any(layout.dims and abs(layout.dims[-1][1]) > 1 for layout in layouts) or axis == 1:
-        runs = math.ceil(sizes[2] / _TRANSPOSED_RUN)
         run = _TRANSPOSED_RUN if axis == 2 else 16 * _TRANSPOSED_RUN
-        outer, _, middle = build.blocks((sizes[0], runs, sizes[1]), cost=min(run, sizes[2]))
-        blocks = [outer, middle if axis == 2 else sizes[1], run]
+        planes, _, lines = build.blocks((sizes[0], ceil_div(sizes[2], run), sizes[1]), cost=min(run, sizes[2]))
+        blocks = [planes, lines if axis == 2 else sizes[1], run]
     else:
         blocks = build.blocks(sizes, unit=lanes)
     outer_span, middle_span, inner_span = code.divide(sizes, blocks)

@@ -15,6 +15,7 @@ from devfw_cpu.codegen.pointwise import OPS
 from devfw_cpu.codegen.values import Index, Value
 from devfw_cpu.kernels.access import Cursor, evaluate, finish
 from devfw_cpu.kernels.step import Build, Span
+from devfw_cpu.memory import CACHE_LINE
 
 COMBINE = {"sum": OPS["add"], "prod": OPS["mul"], "max": OPS["maximum"], "min": OPS["minimum"]}
 
@@ -56,6 +57,9 @@ class Rows:
         self._shape, self._cost = (count // width, width), cost
         self._across = width > 1 or not along
         self.lanes = self.code.lanes_for(width if self._across else self.length, self.dtype)
+        if self._across and self.length > _RUN:
+            # Each step down a row leaps through memory, so it should use whole cache lines.
+            self.lanes = max(self.lanes, math.gcd(width, 2 * CACHE_LINE // self.dtype.itemsize))
         self._step = 1 if self._across else self.lanes
         self._row: tuple[Index, Index] = (0, 0)
 

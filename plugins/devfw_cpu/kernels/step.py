@@ -29,9 +29,11 @@ TASKS_PER_THREAD = 8  # Enough that a thread which falls behind can be relieved.
 
 
 class Packing(Protocol):
-    """A way to lay out a constant. With the constant's key it names an entry of the store, so it must be hashable."""
+    """A way to lay out a constant. With the constant's key it names an entry of the store."""
 
     def pack(self, constant: Constant) -> Array: ...
+
+    def __hash__(self) -> int: ...
 
 
 class Address(NamedTuple):

@@ -224,9 +224,6 @@ class Strassen:
                 rest = rest._replace(panel=panels[0])
             else:
                 code.call(code.routine(_first_tile(isa, terms[1].sign)), *rest, *panels)
-                done = isa.tile_rows
-                rest = rest._replace(
-                    table=rest.table + done, rows=rest.rows - done, sums=rest.sums + rest.sums_stride * done
-                )
-            rest = rest.fetching(*ahead, half * (width * FLOAT32.itemsize))
+                rest = rest.without_rows(isa.tile_rows)
+            rest = rest.fetching(ahead[0], ahead[1], half * (width * FLOAT32.itemsize))
             code.call(code.routine(microkernel(isa, FLOAT32, isa.tile_vectors)), *rest)

@@ -38,6 +38,10 @@ class Product(NamedTuple):
     upcoming_too: Index = 0
     upcoming_bytes: Index = 0
 
+    def without_rows(self, count: int) -> "Product":
+        table, sums = self.table + self.table_stride * count, self.sums + self.sums_stride * count
+        return self._replace(table=table, rows=self.rows - count, sums=sums)
+
     def fetching(self, first: Pointer, second: Pointer, nbytes: Index) -> "Product":
         origin, *starts = (pointer.address.change("ptrtoint", INT64) for pointer in (self.panel, first, second))
         return self._replace(upcoming=starts[0] - origin, upcoming_too=starts[1] - origin, upcoming_bytes=nbytes)
@@ -138,6 +142,10 @@ class Tiles:
     def _multiply(self, sums: list[Variable], runs: list[Pointer], start: Value, k: Value, count: int) -> None:
         for ahead in range(count):
             offsets = (ahead * self._width + vector * self._lanes for vector in range(self._vectors))
+            if lookahead := self._code.isa.panel_lookahead:
+                line = (self._product.panel + (start + k * self._width) + ahead * self._width).to(UINT8)
+                for offset in range(0, self._vectors * self._code.isa.vector_bytes, CACHE_LINE):
+                    (line + lookahead + offset).prefetch()
             weights = [self._weights(start + k * self._width, offset) for offset in offsets]
             for row, run in enumerate(runs):
                 element = (run + k * self._element_stride + ahead * self._element_stride).load()

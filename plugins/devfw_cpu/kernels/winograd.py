@@ -110,6 +110,11 @@ def _to_pixels(tile: int, points: Sequence[Value]) -> list[Value]:
     ]
 
 
+def _store_line(start: Pointer, stride: int, values: Sequence[Value]) -> None:
+    for position, value in enumerate(values):
+        (start + position * stride).store(value)
+
+
 class _Winograd:
     def __init__(self, build: Build, tile: int) -> None:
         self._build, self._tile, self._side, self._image = build, tile, tile + 2, image_of(build)
@@ -122,7 +127,7 @@ class _Winograd:
         self._tile_stride = spread(self._side**2 * self._point_stride)
         self._inputs = self._code.scratch(FLOAT32, self._blocks[0] * self._tile_stride)
         self._sums = self._code.scratch(FLOAT32, self._blocks[0] * self._side**2 * self._width)
-        self._half_done = self._code.scratch(FLOAT32, (self._side**2 + self._tile**2) * self._lanes)
+        self._half_done = self._code.scratch(FLOAT32, (self._side**2 + self._tile) * self._lanes)
 
     def _choose_blocks(self) -> tuple[int, int]:
         machine, tiles = self._build.machine, math.prod(self._grid)
@@ -146,10 +151,8 @@ class _Winograd:
             home = self._inputs + (number - tiles.start) * self._tile_stride
             (table + (number - tiles.start)).store(home.address)
             self._transform_input(number, home)
-        weights, matrix = (
-            code.packed(place.buffer, Transformed(code.isa, self._tile), FLOAT32),
-            self._channels * self._width,
-        )
+        weights = code.packed(place.buffer, Transformed(code.isa, self._tile), FLOAT32)
+        matrix = self._channels * self._width
         last = code.size(ceil_div(self._columns, self._width) * points - 1)
         with code.loop(*columns, self._width) as column:
             routine = gemm.panel_routine(code, FLOAT32, self._columns, column)
@@ -174,49 +177,46 @@ class _Winograd:
         batch, row, column = digits(self._code, number, self._grid)
         return [batch, row * self._tile, column * self._tile]
 
-    def _transform_input(self, number: Value, home: Pointer) -> None:
-        code, image, side, lanes = self._code, self._image, self._side, self._lanes
+    def _pixel_table(self, number: Value) -> Pointer:
+        """The address of each pixel under a tile, row by row. One in the padding gets a run of zeros."""
+        code, image, side = self._code, self._image, self._side
         (batch, top, left), (rows, columns) = self._corner(number), axes_of(self._build.anchor)
         start = code.pointer(image.place.buffer, image.place.layout.offset) + batch * code.stride(image.strides[0])
-        zeros, pixels = code.zeros(FLOAT32, self._channels), code.scratch(ADDRESS, side * side)
+        zeros, table = code.zeros(FLOAT32, self._channels), code.scratch(ADDRESS, side * side)
         with code.loop(0, side) as down, code.loop(0, side) as across:
             y, x = rows.source(code, top, down), columns.source(code, left, across)
             inside = y.within(code.stride(rows.inputs)) & x.within(code.stride(columns.inputs))
             pixel = start + y * code.stride(image.strides[1]) + x * code.stride(image.strides[2])
-            (pixels + down * side + across).store(inside.select(pixel.address, zeros.address))
+            (table + down * side + across).store(inside.select(pixel.address, zeros.address))
+        return table
+
+    def _line(self, start: Pointer, stride: int) -> list[Value]:
+        """The vectors of one row or column of a tile's points."""
+        return [(start + position * stride).load(self._lanes) for position in range(self._side)]
+
+    def _transform_input(self, number: Value, home: Pointer) -> None:
+        code, side, lanes, table = self._code, self._side, self._lanes, self._pixel_table(number)
         with code.vectors(Span(0, self._channels), self._channels, lanes) as (_, channel):
-            for down in range(side):
-                line = [Pointer((pixels + (down * side + across)).load(), FLOAT32) for across in range(side)]
-                for across, value in enumerate(_to_points(self._tile, [(at + channel).load(lanes) for at in line])):
-                    (self._half_done + (across * side + down) * lanes).store(value)
+            for row in range(side):
+                pixels = [Pointer((table + (row * side + column)).load(), FLOAT32) for column in range(side)]
+                values = [(pixel + channel).load(lanes) for pixel in pixels]
+                _store_line(self._half_done + row * lanes, side * lanes, _to_points(self._tile, values))
             with code.loop(0, side) as across:
-                values = [
-                    (self._half_done + across * (side * lanes) + down * lanes).load(lanes) for down in range(side)
-                ]
-                for down, value in enumerate(_to_points(self._tile, values)):
-                    (home + channel + across * self._point_stride + down * side * self._point_stride).store(value)
+                points = _to_points(self._tile, self._line(self._half_done + across * (side * lanes), lanes))
+                _store_line(home + channel + across * self._point_stride, side * self._point_stride, points)
 
     def _transform_output(self, number: Value, sums: Pointer, columns: Span) -> None:
         code, tile, side, lanes, node = self._code, self._tile, self._side, self._lanes, self._build.anchor
         (batch, top, left), results = self._corner(number), self._half_done + side * side * lanes
-        height, width = (
-            (code.stride(size) - code.index(at)).at_most(tile)
-            for size, at in zip(node.shape[1:3], (top, left), strict=True)
-        )
+        height, width = (code.size(node.shape[1]) - top).at_most(tile), (code.size(node.shape[2]) - left).at_most(tile)
         with code.vectors(columns, self._columns, lanes) as (count, column):
-            points = sums + (count - columns.start)
             with code.loop(0, side) as across:
-                values = [
-                    (points + across * self._width + down * side * self._width).load(lanes) for down in range(side)
-                ]
-                for down, value in enumerate(_to_pixels(tile, values)):
-                    (self._half_done + across * lanes + down * side * lanes).store(value)
+                points = self._line(sums + (count - columns.start) + across * self._width, side * self._width)
+                _store_line(self._half_done + across * lanes, side * lanes, _to_pixels(tile, points))
             with code.loop(0, height) as down:
-                values = [
-                    (self._half_done + down * (side * lanes) + across * lanes).load(lanes) for across in range(side)
-                ]
-                for across, value in enumerate(_to_pixels(tile, values)):
-                    (results + across * lanes).store(value)
+                _store_line(
+                    results, lanes, _to_pixels(tile, self._line(self._half_done + down * (side * lanes), lanes))
+                )
                 with code.loop(0, width) as across:
                     at = Cursor(node.shape, (batch, top + down, left + across, column), lanes)
                     finish(code, self._build.kernel.writes, at, (results + across * lanes).load(lanes))
