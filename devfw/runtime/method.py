@@ -72,7 +72,7 @@ class ReadyMethod:
                 raise Error("the model is closed. Load or compile it again.")
             if not self._host_fallbacks:
                 return self._runners[0].run(values, on_device, watch)
-            known = {Ref(position): value for position, value in enumerate(values)}
+            known: dict[Argument, Any] = {Ref(position): value for position, value in enumerate(values)}
             for step in self._steps[:-1]:
                 if isinstance(step, stages.HostCall):
                     known.update(zip(map(Ref, step.call.results), self._run_in_torch(step.call, known), strict=False))

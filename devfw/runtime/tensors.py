@@ -41,7 +41,7 @@ def plain(array: Any) -> Array:
     """`array` as a base-class array that is C-contiguous, aligned and in this machine's byte order."""
     if type(array) is np.ndarray and (flags := array.flags).c_contiguous and flags.aligned and array.dtype.isnative:
         return array
-    result: Array = np.require(array, array.dtype.newbyteorder("="), "CAE")
+    result: Array = np.require(array, array.dtype.newbyteorder("="), ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
     return result
 
 

@@ -6,3 +6,5 @@ from devfw.testing.cases.case import Case
 CASES: dict[str, Case] = {
     case.name: case for module in (pointwise, moves, rows, heavy, composite) for case in module.cases()
 }
+
+__all__ = ["CASES", "Case"]
