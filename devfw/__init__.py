@@ -1,5 +1,6 @@
 """Run PyTorch and ExecuTorch models on any GPU, or on the CPU."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from devfw import cache, ir
@@ -23,6 +24,7 @@ from devfw.store import DeviceTensor, Store
 from devfw.target import Target
 
 if TYPE_CHECKING:
+    from devfw.language import LanguageModel, generate
     from devfw.runtime import Model, compile, export, load
 
 __version__ = "0.1.0"
@@ -37,6 +39,7 @@ __all__ = [
     "Error",
     "FallbackWarning",
     "InputError",
+    "LanguageModel",
     "Model",
     "OutOfMemory",
     "Program",
@@ -49,6 +52,7 @@ __all__ = [
     "device",
     "devices",
     "export",
+    "generate",
     "hookimpl",
     "ir",
     "load",
@@ -61,9 +65,8 @@ if not TYPE_CHECKING:
         # The runtime brings in pydantic and every lowering, which a script that only lists devices need not wait for.
         if name not in __all__:
             raise AttributeError(f"module 'devfw' has no attribute {name!r}")
-        from devfw import runtime
-
-        return getattr(runtime, name)
+        home = "language" if name in ("LanguageModel", "generate") else "runtime"
+        return getattr(importlib.import_module(f"devfw.{home}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

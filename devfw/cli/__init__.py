@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import devfw
-from devfw.cli import check, convert, devices, doctor, inspect, run
+from devfw.cli import check, convert, devices, doctor, generate, inspect, run
 from devfw.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -63,6 +63,7 @@ def _options(
 
 
 _register("run", run.run)
+_register("generate", generate.generate)
 _register("inspect", inspect.inspect)
 _register("convert", convert.convert)
 _register("check", check.check)

@@ -28,6 +28,8 @@ def _is_embedding(node: Node) -> bool:
     if node.op != "gather" or node.dtype != FLOAT32:
         return False
     table = node.inputs[0]
+    if (widening := ops.origin(table)).op == "cast" and widening.inputs[0].dtype in dtypes.HALVES:
+        table = widening.inputs[0]
     return isinstance(table, Constant) and table.recipe is None and table.size >= _LARGE_TABLE
 
 

@@ -1,0 +1,97 @@
+"""The shapes of the SmolLM2 models with seeded random weights, as transformers models and as GGUF files."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+_COMMON = {"vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
+_FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SHAPES = {"135M": (576, 1536, 30, 9, 3), "1.7B": (2048, 8192, 24, 32, 32)}
+
+_GROUP = 32
+_SHIFT = 1009 * _GROUP
+_GGUF_NAMES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "input_layernorm": "attn_norm",
+    "q_proj": "attn_q",
+    "k_proj": "attn_k",
+    "v_proj": "attn_v",
+    "o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "gate_proj": "ffn_gate",
+    "up_proj": "ffn_up",
+    "down_proj": "ffn_down",
+}
+
+
+def _random_values(count: int) -> np.ndarray:
+    """Values that halves hold exactly, and that 4 bits in groups of 32 do too, in devfw's format and in Q4_0.
+
+    Every contender, at every width, then has the same model, and one reference checks them all.
+    """
+    random = np.random.default_rng(0)
+    steps = random.integers(-7, 8, (count // _GROUP, _GROUP), np.int8)
+    steps[np.arange(len(steps)), random.integers(0, _GROUP, len(steps))] = -8
+    return (steps * random.choice(np.float32([-1, 1]) / 256, (len(steps), 1))).ravel()
+
+
+def random_model(shape: str, dtype: torch.dtype) -> transformers.PreTrainedModel:
+    """Its matrices are overlapping windows of one random array, which takes a second to make at any size."""
+    config = transformers.LlamaConfig(**_COMMON, **dict(zip(_FIELDS, SHAPES[shape], strict=True)))
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+    sizes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    values = torch.from_numpy(_random_values(max(size.numel() for size in sizes.values()) + _SHIFT * len(sizes)))
+    values = values.to(dtype)
+    weights = {
+        name: values[index * _SHIFT :][: size.numel()].view(size) if len(size) > 1 else torch.ones(size, dtype=dtype)
+        for index, (name, size) in enumerate(sizes.items())
+    }
+    model.load_state_dict(weights, strict=False, assign=True)
+    model.lm_head.weight = model.model.embed_tokens.weight
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    return model.eval().requires_grad_(False)
+
+
+def write_gguf(model: transformers.PreTrainedModel, width: str, path: Path) -> None:
+    """`width` is "fp16" or "int4"."""
+    import gguf
+
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_tokenizer_model("llama")
+    special = ["<unk>", "<s>", "</s>"]
+    writer.add_token_list([*special, *(f"t{token}" for token in range(len(special), config.vocab_size))])
+    writer.add_add_bos_token(False)
+
+    def tensor(name: str, weight: torch.Tensor) -> tuple[str, np.ndarray, gguf.GGMLQuantizationType | None]:
+        parts = name.split(".")
+        label = (f"blk.{parts[2]}." if parts[1] == "layers" else "") + f"{_GGUF_NAMES[parts[-2]]}.weight"
+        if weight.ndim == 1:
+            return label, weight.float().numpy(), None
+        if parts[-2] in ("q_proj", "k_proj"):  # llama.cpp rotates neighbours, and transformers rotates halves.
+            weight = weight.view(-1, 2, config.head_dim // 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
+        if width == "fp16":
+            return label, weight.half().numpy(), None
+        kind = gguf.GGMLQuantizationType.Q4_0
+        return label, gguf.quantize(weight.float().numpy(), kind), kind
+
+    with ThreadPoolExecutor(8) as pool:
+        for label, data, kind in pool.map(tensor, *zip(*model.named_parameters(), strict=True)):
+            writer.add_tensor(label, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,0 +1,59 @@
+"""From tokens to more tokens, on a model made of the Program that `export_steps` gives."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from devfw.language.sampling import Sampling
+from devfw.runtime import Model
+
+# Each length of input needs a plan, so a prompt goes in chunks, and the last is padded to one of a few lengths.
+_CHUNK = 256
+_PADDING_STEP = 32
+
+
+class Decoder:
+    def __init__(self, model: Model, context: int, *, cached: bool) -> None:
+        self.model, self.context, self._is_cached = model, context, cached
+        self._lock = threading.Lock()
+        self._text: list[int] | None = None  # The text whose first `_filled` tokens are in the cache.
+        self._filled = 0
+
+    def continuation(self, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
+        """Tokens, until there are as many as `sampling` asks for, or the context is full."""
+        text, random, is_greedy = list(prompt), np.random.default_rng(sampling.seed), sampling.is_greedy
+        for _ in range(min(sampling.max_new_tokens, self.context - len(text))):
+            text.append(
+                int(self.step("greedy", text)) if is_greedy else sampling.draw(self.step("logits", text), random)
+            )
+            yield text[-1]
+
+    def step(self, method: str, text: list[int]) -> Any:
+        """What `method` gives after `text`. If that list has only grown since the last step, just the rest is read.
+
+        Texts may take turns: one that finds another in the cache is read again from its start.
+        """
+        run = self.model.method(method)
+        with self._lock:
+            if not self._is_cached:
+                length = max(_PADDING_STEP, 1 << (len(text) - 1).bit_length())
+                return run(*_inputs(text, 0, min(length, self.context)))
+            start = min(self._filled, len(text) - 1) if text is self._text else 0
+            self._text = None
+            for first in range(start, len(text), _CHUNK):
+                count = min(_CHUNK, len(text) - first)
+                result = run(*_inputs(text, first, count if count == 1 else count + -count % _PADDING_STEP))
+            self._text, self._filled = text, len(text)
+            return result
+
+
+def _inputs(text: list[int], first: int, length: int) -> tuple[Any, Any]:
+    """Padding repeats the last token at its own position, so it gives the same logits, and writes the same cache."""
+    tokens = text[first : first + length]
+    padding = length - len(tokens)
+    positions = [*range(first, first + len(tokens)), *[len(text) - 1] * padding]
+    return np.array(tokens + tokens[-1:] * padding, np.int64), np.array(positions, np.int64)

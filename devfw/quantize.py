@@ -1,0 +1,244 @@
+"""Weight-only quantization, from one Program to another.
+
+A packed weight is two arrays and a call of `devfw.dequantize.default`, which the fast backends do inside their kernels.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from devfw import progress
+from devfw.errors import ConfigError
+from devfw.ir.dtypes import FLOAT16, FLOAT32, HALVES, UINT8, Array
+from devfw.parallel import parallel_map
+from devfw.program import Argument, Block, Call, Method, Program, Ref, StateRef, WeightRef
+from devfw.wording import suggestion
+
+BITS = {"int8": 8, "int4": 4}
+GROUP = 32
+
+_SHORTEST_ROW = 16  # A shorter row gains little, as it needs a scale too.
+_BLOCK_ELEMENTS = 1 << 17  # Packed at a time, which keeps the search in a core's cache.
+# The steps that a group's largest value may be given. More than 8 clip it, for finer steps among the rest.
+_INT4_REACHES = (8.0, 7.0, 7.5, 8.5, 9.0, -7.0)
+
+# "rows" are summed along their last axis, "columns" along their first, and "filters" along all but their first.
+Role: TypeAlias = Literal["rows", "columns", "filters"]
+_READERS: dict[str, tuple[int, Role]] = {
+    "aten.linear.default": (1, "rows"),
+    "aten.embedding.default": (0, "rows"),
+    "aten.addmm.default": (2, "columns"),
+    "aten.matmul.default": (1, "columns"),
+    "aten.mm.default": (1, "columns"),
+    "aten.bmm.default": (1, "columns"),
+    "aten.convolution.default": (1, "filters"),
+    **{f"aten.conv{rank}d.{form}": (1, "filters") for rank in (1, 2, 3) for form in ("default", "padding")},
+}
+_COPIES = {"aten._to_copy.default", "aten.to.dtype", "aten.to.dtype_layout", "aten.to.device", "aten.expand.default"}
+_COPIES |= {f"aten.{name}.default" for name in ("alias", "clone", "contiguous", "detach", "type_as")}
+
+
+class Packed(NamedTuple):
+    """The operands of `devfw.ir.ops.dequantize`."""
+
+    codes: Array
+    scales: Array
+    bits: int
+
+
+def checked_weights(weights: str | None) -> str | None:
+    if weights is not None and (not isinstance(weights, str) or weights not in BITS):
+        raise ConfigError(f"weights cannot be {weights!r}. {suggestion(weights, BITS)}")
+    return weights
+
+
+def quantize(program: Program, weights: str | None) -> Program:
+    """`program` with the weights of its products, embeddings and convolutions packed as "int8" or "int4"."""
+    if weights is None or checked_weights(weights) is None:
+        return program
+    roles: dict[str, Role] = {}
+    for method in program.methods.values():
+        for name, role in _uses(method.calls, {}):
+            roles.setdefault(name, role)
+    arrays, recipes = dict(program.weights), {}
+    with progress.task(f"Packing the weights as {weights}"):
+        for name, role in roles.items():
+            matrix = _as_matrix(program.weights.get(name), role)
+            if matrix is None or not arrays.keys().isdisjoint(_part_names(name)):
+                continue
+            # Convolutions reuse each weight many times, so four bits would cost them accuracy and gain no speed.
+            grouped = BITS[weights] == 4 and role != "filters" and matrix.shape[1] % GROUP == 0
+            if (packed := _pack(matrix, 4 if grouped else 8)) is not None:
+                recipes[name] = _Recipe(arrays.pop(name), role, packed.bits)
+                arrays.update(zip(_part_names(name), packed[:2], strict=True))
+    methods = {name: _unpacking(method, recipes) for name, method in program.methods.items()}
+    return Program(methods, arrays, program.state)
+
+
+def _part_names(name: str) -> tuple[str, str]:
+    return f"{name}:codes", f"{name}:scales"
+
+
+def _transposes(call: Call) -> bool | None:
+    """Whether a call gives its matrix transposed or as it is. None if it does something else."""
+    if call.op in _COPIES:
+        return False
+    if call.op in ("aten.t.default", "aten.numpy_T.default", "aten.mT.default"):
+        return True
+    if call.op == "aten.transpose.int":
+        return call.args[1:] in ((0, 1), (1, 0), (-1, -2), (-2, -1), (0, -1), (-1, 0), (1, -2), (-2, 1))
+    if call.op == "aten.permute.default":
+        return call.args[1:] in (((1, 0),), ((-1, -2),))
+    return None
+
+
+def _uses(calls: Iterable[Call], views: dict[Argument, tuple[str, bool]]) -> Iterator[tuple[str, Role]]:
+    """The weights that heavy calls read. `views` collects the values that show a weight, and whether transposed."""
+
+    def behind(argument: Argument) -> tuple[str, bool] | None:
+        if isinstance(argument, WeightRef):
+            return argument.name, False
+        return views.get(argument) if isinstance(argument, Ref) else None
+
+    for call in calls:
+        for argument in call.args:
+            if isinstance(argument, Block):
+                yield from _uses(argument.calls, views)
+        position, role = _READERS.get(call.op, (0, None))
+        if position >= len(call.args) or (view := behind(call.args[position])) is None:
+            continue
+        name, is_transposed = view
+        if role is not None:
+            yield name, role if not is_transposed else "columns" if role == "rows" else "rows"
+        elif call.results and (transposes := _transposes(call)) is not None:
+            views[Ref(call.results[0])] = name, is_transposed != transposes
+
+
+def _as_matrix(weight: Array | None, role: Role) -> Array | None:
+    """One row for each output channel, if the weight is worth packing."""
+    if weight is None or weight.dtype not in {FLOAT32, *HALVES} or weight.size == 0:
+        return None
+    if weight.ndim < 2 or (weight.ndim > 2 and role != "filters"):
+        return None
+    matrix = weight.T if role == "columns" else weight.reshape(len(weight), -1)
+    return matrix if matrix.shape[1] >= _SHORTEST_ROW else None
+
+
+def _pack(matrix: Array, bits: int) -> Packed | None:
+    """None if a value is not finite."""
+    step = math.ceil(_BLOCK_ELEMENTS / matrix.shape[1])
+
+    def pack_block(start: int) -> tuple[Array, Array] | None:
+        rows = np.ascontiguousarray(matrix[start : start + step], FLOAT32)
+        return (_int4_rows if bits == 4 else _int8_rows)(rows) if np.isfinite(rows).all() else None
+
+    results = parallel_map(pack_block, range(0, len(matrix), step))
+    blocks = [block for block in results if block is not None]
+    if len(blocks) < len(results):
+        return None
+    codes, scales = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
+    return Packed(codes, _narrowed(scales) if bits == 4 else scales, bits)
+
+
+def _narrowed(scales: Array) -> Array:
+    """Halves, unless the weight is so large or so small that they would lose its scales."""
+    fits = 16 * np.finfo(FLOAT16).tiny <= np.abs(scales).max() <= np.finfo(FLOAT16).max
+    return scales.astype(FLOAT16) if fits else scales
+
+
+def _ratio(numerator: Array, denominator: Array) -> Array:
+    quotient: Array = np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator != 0)
+    return quotient
+
+
+def _int8_rows(rows: Array) -> tuple[Array, Array]:
+    scales = np.abs(rows).max(1, keepdims=True) / 127
+    return (np.rint(_ratio(rows, scales)).clip(-127, 127) + 128).astype(UINT8), scales
+
+
+def _int4_rows(rows: Array) -> tuple[Array, Array]:
+    """Each group tries several roundings, fits a scale to each by least squares, and keeps the one of least error.
+
+    The codes run from -8 to 7, so a scale may be negative, to give the extra step to the side that needs it.
+    """
+    groups = np.ascontiguousarray(rows.reshape(-1, GROUP).T)  # numpy is quickest along the long axis.
+    low, high = groups.min(0), groups.max(0)
+    peak = np.where(-low > high, low, high)
+    unit = _ratio(groups, -peak)
+    best_gain, best_scale = np.zeros_like(peak), np.zeros_like(peak)
+    for reach in _INT4_REACHES:
+        steps = np.rint(unit * reach).clip(-8, 7)
+        agreement = np.einsum("ij,ij->j", steps, unit)
+        scale = _ratio(agreement, np.einsum("ij,ij->j", steps, steps))
+        gain = scale * agreement  # How far the squared error falls below the group's own sum of squares.
+        best_scale, best_gain = np.where(gain > best_gain, scale, best_scale), np.maximum(gain, best_gain)
+    codes = (np.rint(_ratio(unit, best_scale)).clip(-8, 7) + 8).astype(UINT8)
+    pairs = (codes[0::2] | codes[1::2] << 4).T
+    return pairs.reshape(len(rows), -1), (best_scale * -peak).reshape(len(rows), -1)
+
+
+class _Recipe(NamedTuple):
+    original: Array
+    role: Role
+    bits: int
+
+    def calls(self, name: str, numbers: Iterator[int]) -> list[Call]:
+        """The calls that give the weight back, in its own shape and type."""
+        steps: list[tuple[str, Argument]] = [("aten.to.dtype", self.original.dtype)]
+        if self.role == "columns":
+            steps.append(("aten.permute.default", (1, 0)))
+        elif self.role == "filters":
+            steps.append(("aten.reshape.default", self.original.shape))
+        parts = map(WeightRef, _part_names(name))
+        calls = [Call("devfw.dequantize.default", (*parts, self.bits), (next(numbers),), name)]
+        for op, argument in steps:
+            calls.append(Call(op, (Ref(calls[-1].results[0]), argument), (next(numbers),), name))
+        return calls
+
+
+def _results(calls: Iterable[Call]) -> Iterator[int]:
+    for call in calls:
+        yield from call.results
+        for argument in call.args:
+            if isinstance(argument, Block):
+                yield from _results(argument.calls)
+
+
+def _unpacking(method: Method, recipes: Mapping[str, _Recipe]) -> Method:
+    """`method`, reading each packed weight through its recipe."""
+    numbers = itertools.count(max([len(method.inputs) - 1, *_results(method.calls)]) + 1)
+    unpacked: dict[str, list[Call]] = {}
+
+    def replaced(argument: Argument) -> Argument:
+        if isinstance(argument, tuple):
+            return each(argument)
+        if isinstance(argument, Block):
+            return Block(rewritten(argument.calls), each(argument.results))
+        if not isinstance(argument, WeightRef) or argument.name not in recipes:
+            return argument
+        if argument.name not in unpacked:
+            unpacked[argument.name] = recipes[argument.name].calls(argument.name, numbers)
+        return Ref(unpacked[argument.name][-1].results[0])
+
+    def each(arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
+        return tuple(map(replaced, arguments))
+
+    def rewritten(calls: tuple[Call, ...]) -> tuple[Call, ...]:
+        return tuple(dataclasses.replace(call, args=each(call.args)) for call in calls)
+
+    calls, results = rewritten(method.calls), each(method.results)
+    updates = {name: replaced(value) for name, value in method.updates.items()}
+    devices = {replaced(value): device for value, device in method.devices.items()}
+    return dataclasses.replace(
+        method,
+        calls=(*itertools.chain.from_iterable(unpacked.values()), *calls),
+        results=results,
+        updates=updates,
+        devices={value: device for value, device in devices.items() if isinstance(value, Ref | WeightRef | StateRef)},
+    )
