@@ -1,6 +1,6 @@
 // A matrix product, or a convolution as one: C[m, n] = sum over k of A[m, k] * B[n, k].
 //
-// A workgroup owns a tile of C and walks along k, with the next PREFETCH steps' loads in flight in registers. Small
+// A workgroup owns a tile of C and walks along k, with the next step's loads in flight in registers. Small
 // problems need more parallelism than C has, so k is also split: among SLICES teams within the workgroup, and with
 // SPLIT among workgroups. A worker is an invocation, or with COOPERATIVE a subgroup.
 #version 460
@@ -15,7 +15,6 @@ layout(constant_id = 6) const uint STEP_CHUNKS = 2;
 layout(constant_id = 7) const uint WORKERS_M = 1;
 layout(constant_id = 8) const uint WORKERS_N = 1;
 layout(constant_id = 9) const uint SLICES = 1;
-layout(constant_id = 10) const uint PREFETCH = 1;
 layout(constant_id = 11) const uint PASSES = 1;  // The sums leave through shared memory, in this many bands of rows.
 layout(constant_id = 12) const uint SHARED_CHUNKS = 1;
 layout(constant_id = 13) const bool SPLIT = false;
@@ -66,7 +65,7 @@ shared uvec4 tile[SHARED_CHUNKS];
 
 uint a_start[A_LOADS], b_start[B_LOADS];
 uvec3 corner[A_LOADS];  // Of each row's window. Left of the image it wraps around, and so still counts as outside.
-uvec4 a_ahead[PREFETCH][A_LOADS], b_ahead[PREFETCH][B_LOADS];
+uvec4 a_ahead[A_LOADS], b_ahead[B_LOADS];
 uint slice, worker_m, worker_n;
 
 #ifdef COOPERATIVE
@@ -103,8 +102,8 @@ bool loads_row(const uint i, const uint tile_rows) {
     return (i + 1) * LOAD_ROWS <= tile_rows || THREAD / STEP_CHUNKS + i * LOAD_ROWS < tile_rows;
 }
 
-void fetch_window(const uint stage, const uint first_k, const uint end) {
-    [[unroll]] for (uint i = 0; i < A_LOADS; ++i) a_ahead[stage][i] = uvec4(0);
+void fetch_window(const uint first_k, const uint end) {
+    [[unroll]] for (uint i = 0; i < A_LOADS; ++i) a_ahead[i] = uvec4(0);
     [[unroll]] for (uint element = 0; element < (WHOLE_A ? 1 : CHUNK); ++element) {
         const uint k = first_k + element, tap = divide(k, group_channels()), line = tap / window().z;
         const uint z = WINDOW_RANK == 3 ? line / window().y : 0;
@@ -113,31 +112,31 @@ void fetch_window(const uint stage, const uint first_k, const uint end) {
         [[unroll]] for (uint i = 0; i < A_LOADS; ++i) {
             if (all(bvec3(k < end, loads_row(i, TILE_M), all(lessThan(corner[i] + reach, image()))))) {
                 const uvec4 got = read_a(a_start[i] + offset);
-                a_ahead[stage][i] = WHOLE_A ? got : with_element(a_ahead[stage][i], element, got.x);
+                a_ahead[i] = WHOLE_A ? got : with_element(a_ahead[i], element, got.x);
             }
         }
     }
 }
 
-void fetch(const uint stage, const uint first_k, const uint end) {
+void fetch(const uint first_k, const uint end) {
     const uint k = first_k + THREAD % STEP_CHUNKS * CHUNK;
     const int left = int(end - k);
     [[unroll]] for (uint i = 0; i < B_LOADS; ++i)
-        b_ahead[stage][i] = weight_chunk(b_start[i] + k, loads_row(i, TILE_N) ? left : 0);
+        b_ahead[i] = weight_chunk(b_start[i] + k, loads_row(i, TILE_N) ? left : 0);
     if (WINDOW_RANK != 0) {
-        fetch_window(stage, k, end);
+        fetch_window(k, end);
     } else {
         [[unroll]] for (uint i = 0; i < A_LOADS; ++i)
-            a_ahead[stage][i] = matrix_chunk(a_start[i] + k, loads_row(i, TILE_M) ? left : 0);
+            a_ahead[i] = matrix_chunk(a_start[i] + k, loads_row(i, TILE_M) ? left : 0);
     }
 }
 
-void publish(const uint stage) {
+void publish() {
     const uint own = THREAD / STEP_CHUNKS * PITCH + THREAD % STEP_CHUNKS;
     [[unroll]] for (uint i = 0; i < A_LOADS; ++i)
-        if (loads_row(i, TILE_M)) tile[own + i * LOAD_ROWS * PITCH] = a_ahead[stage][i];
+        if (loads_row(i, TILE_M)) tile[own + i * LOAD_ROWS * PITCH] = a_ahead[i];
     [[unroll]] for (uint i = 0; i < B_LOADS; ++i)
-        if (loads_row(i, TILE_N)) tile[B_START + own + i * LOAD_ROWS * PITCH] = b_ahead[stage][i];
+        if (loads_row(i, TILE_N)) tile[B_START + own + i * LOAD_ROWS * PITCH] = b_ahead[i];
 }
 
 // The last workgroup to finish a tile adds up the splits, always in the same order. Nobody waits for anybody.
@@ -168,18 +167,18 @@ void main() {
     worker_m = WORKER / WORKERS_N % WORKERS_M;
     slice = SLICES == 1 ? 0 : WORKER / (WORKERS_N * WORKERS_M);
     locate(batch, first_m, first_n);
-    [[unroll]] for (uint stage = 0; stage < PREFETCH; ++stage) fetch(stage, begin + stage * STEP, end);
     clear_sums();
 
-    [[dont_unroll]] for (uint k = begin; k < end; k += PREFETCH * STEP) {
-        [[unroll]] for (uint stage = 0; stage < PREFETCH; ++stage) {
-            if (stage == 0 || k + stage * STEP < end) {
-                publish(stage);
-                barrier();
-                fetch(stage, k + (stage + PREFETCH) * STEP, end);
-                multiply_step();
-                barrier();
-            }
+    // The first turn only fetches. One copy of that code, not two, is less to compile and less for the GPU to wait for.
+    [[dont_unroll]] for (uint k = begin; k < end + STEP; k += STEP) {
+        if (k > begin) {
+            publish();
+            barrier();
+        }
+        if (k < end) fetch(k, end);
+        if (k > begin) {
+            multiply_step();
+            barrier();
         }
     }
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import devfw
-from devfw.cli import check, convert, devices, doctor, generate, inspect, run
+from devfw.cli import bench, check, convert, devices, doctor, generate, inspect, profile, run, tune
 from devfw.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -67,6 +67,9 @@ _register("generate", generate.generate)
 _register("inspect", inspect.inspect)
 _register("convert", convert.convert)
 _register("check", check.check)
+_register("profile", profile.profile)
+_register("bench", bench.bench)
+_register("tune", tune.tune)
 _register("devices", devices.devices)
 _register("doctor", doctor.doctor)
 

@@ -20,6 +20,14 @@ from devfw.wording import cause, counted, suggestion
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 
 
+def program_and_inputs(
+    model: Path, data: Sequence[Path] | None, name: str | None, paths: Sequence[Path]
+) -> tuple[Program, list[Any]]:
+    """The file's `flat_method`, and its inputs from `paths` or else at random."""
+    program, method = flat_method(Program.read(model, data), name)
+    return program, inputs_from_files(method, paths) if paths else random_inputs(method)
+
+
 def flat_method(program: Program, name: str | None) -> tuple[Program, Method]:
     """A program of just one method, which takes its inputs flat and returns a flat tuple."""
     if name is None:

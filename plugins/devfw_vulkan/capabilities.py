@@ -51,6 +51,7 @@ class Capabilities:
         offered = {tuple(shape) for shape in real["cooperative_matrix_shapes"]}
         shapes = [shape for shape in attrs["cooperative_matrix_shapes"] if shape in offered and set(shape) <= {8, 16}]
         threads = min(lower("max_num_threads"), lower("max_block_size_x"))
+        cooperative = cooperative and 4 * real["cooperative_matrix_subgroup_size"] <= threads
         return Capabilities(
             threads=1 << threads.bit_length() - 1,
             shared_bytes=lower("max_shared_memory_per_block"),

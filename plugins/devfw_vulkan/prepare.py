@@ -10,7 +10,7 @@ from devfw import Store, Target
 from devfw.ir import Graph, dtypes, evaluate, ops
 from devfw_vulkan import steps
 from devfw_vulkan.capabilities import Capabilities
-from devfw_vulkan.choices import Chooser, read_winners
+from devfw_vulkan.choices import Chooser, Habits, read_winners
 from devfw_vulkan.context import Context, capabilities
 from devfw_vulkan.driver.pipelines import PipelineFailed
 from devfw_vulkan.options import Options
@@ -26,7 +26,9 @@ def prepare(graph: Graph, target: Target, options: Options, store: Store) -> Pla
         limits = limits.without_matrices()
     winners = read_winners(context.identity) if options.tuned else {}
     try:
-        return _plan(context, target, graph, Chooser(limits, winners), store, fuse=options.fusion)
+        return _plan(
+            context, target, graph, Chooser(limits, winners, store.get(Habits, Habits)), store, fuse=options.fusion
+        )
     except PipelineFailed as error:
         _log.warning("%s. Trying plainer, slower shaders.", error)
     return _plan(context, target, graph, Chooser(limits.plainest(), {}), store, fuse=False)

@@ -47,7 +47,9 @@ def warm_up_seconds(plan: Plan) -> float:
 
 def profile(plan: Plan, inputs: Sequence[Tensor]) -> list[KernelTime]:
     return [
-        KernelTime(step.launch.name, seconds, tuple(step.kernel.sources()), step.flops, step.nbytes, _detail(step))
+        KernelTime(
+            step.launch.name, seconds, tuple(step.kernel.sources()), step.kernel.flops, step.nbytes, _detail(step)
+        )
         for step, seconds in time_steps(plan, inputs, 2 * warm_up_seconds(plan))
     ]
 

@@ -47,10 +47,10 @@ class Recorder:
             self._words[launch][pushed:] = [region.address & 0xFFFFFFFF, region.address >> 32]
 
     def add(self, step: Step, stream: Stream, batches: list[Commands], spent: float) -> float:
-        """Record `step`, going on in new batches as the last fills. `spent` is the work in the last, before and after."""
+        """Record `step`, in new batches as the last fills. Takes and gives the work `spent` in the last batch."""
         pipelines, words = self._context.pipelines, self._words[step.launch]
         padding = [0] * (self._limits.push_words - len(words))
-        groups, work = step.launch.groups, max(1, step.flops + 10 * step.nbytes)
+        groups, work = step.launch.groups, max(1, step.kernel.flops + 10 * step.nbytes)
         size = min(self._limits.workgroups, ceil_div(groups, math.ceil(work / self._budget)))
         for first in range(0, groups, size):
             count = min(size, groups - first)

@@ -23,16 +23,6 @@ class Step(NamedTuple):
     problem: str  # What the tuner knows the kernel's configuration by, if it has a choice.
 
     @property
-    def flops(self) -> int:
-        node = self.kernel.anchor
-        if node is None or node.op not in ("matmul", "normed_matmul", "conv", "attention"):
-            return 0
-        first, second = node.inputs[:2]
-        if node.op == "attention":
-            return 2 * (first.size + node.size) * second.shape[2]
-        return 2 * node.size * (second.size // second.shape[0] if node.op == "conv" else first.shape[-1])
-
-    @property
     def nbytes(self) -> int:
         """The memory traffic if every operand crosses once. A table counts only as far as it is gathered."""
         touched = {write.place.buffer: write.place.layout.size for write in self.kernel.writes}

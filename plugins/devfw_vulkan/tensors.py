@@ -33,7 +33,7 @@ class VulkanTensor(DeviceTensor):
 
 
 class Pool:
-    """Regions of one size for results. Allocating is slow and rationed, so a region is used again when its tensor goes."""
+    """Regions of one size for results. Allocating is slow and rationed, so a dead tensor leaves its region."""
 
     def __init__(self, name: Device, device: LogicalDevice, shape: tuple[int, ...], dtype: DType, nbytes: int) -> None:
         self._name, self._device, self._shape, self._dtype, self._nbytes = name, device, shape, dtype, nbytes

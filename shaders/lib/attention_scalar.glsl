@@ -8,7 +8,7 @@ uvec4 weight_chunk(const uint i) { return chunk_of_floats(scores[i][0], scores[i
 void compute_scores() {
     [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i)
         [[unroll]] for (uint j = 0; j < CHUNK; ++j) scores[i][j] = 0.0;
-    for (uint chunk = 0; chunk < KEY_CHUNKS; ++chunk) {
+    [[dont_unroll]] for (uint chunk = 0; chunk < KEY_CHUNKS; ++chunk) {
         [[unroll]] for (uint j = 0; j < CHUNK; ++j) {
             const vec4 key = uintBitsToFloat(kv_tile[(j * LANES + OWN_LANE) * K_PITCH + chunk]);
             [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i)
@@ -18,14 +18,15 @@ void compute_scores() {
 }
 
 void add_weighted_values() {
-    [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j) {
-        const uint quad = OWN_LANE + j * LANES;
-        if (quad >= VALUE_QUADS) continue;
-        for (uint chunk = 0; chunk < LANES; ++chunk) {
+    [[dont_unroll]] for (uint chunk = 0; chunk < LANES; ++chunk) {
+        vec4 weights[OWN_ROWS];
+        [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i)
+            weights[i] = uintBitsToFloat(weight_tile[OWN_ROW(i) * WEIGHT_PITCH + chunk]);
+        [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j) {
+            const uint quad = min(OWN_LANE + j * LANES, VALUE_QUADS - 1);
             [[unroll]] for (uint key = 0; key < CHUNK; ++key) {
                 const vec4 value = uintBitsToFloat(kv_tile[(chunk * CHUNK + key) * V_PITCH + quad]);
-                [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i)
-                    results[i][j] += uintBitsToFloat(weight_tile[OWN_ROW(i) * WEIGHT_PITCH + chunk])[key] * value;
+                [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) results[i][j] += weights[i][key] * value;
             }
         }
     }

@@ -11,7 +11,7 @@ from devfw import BackendError, DeviceError, OutOfMemory
 
 _INSTALL = {
     "win32": "Install your GPU vendor's current driver, which includes it.",
-    "darwin": "Run `brew install molten-vk vulkan-loader`, and add Homebrew's lib folder to DYLD_FALLBACK_LIBRARY_PATH.",
+    "darwin": "Run `brew install molten-vk vulkan-loader`, and add Homebrew's lib/ to DYLD_FALLBACK_LIBRARY_PATH.",
 }.get(sys.platform, "Install it (libvulkan1 on Debian and Ubuntu, vulkan-loader on Fedora) and your GPU's driver.")
 
 try:

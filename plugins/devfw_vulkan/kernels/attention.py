@@ -66,25 +66,29 @@ def _fits(problem: Problem, tiling: Tiling, device: Capabilities) -> bool:
 
 
 def _estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
-    """Microseconds, roughly."""
+    """Microseconds, roughly: each step has a latency, and work that the workgroups on one unit do in turn."""
     keys, width = tiling.lanes * tiling.chunk, problem.key_size + problem.value_size
     own_rows = tiling.rows * tiling.lanes // tiling.threads
-    per_score = 2e-4 + width * (1.5e-6 if tiling.cooperative else 4.5e-6 * (1 + 2 / own_rows))
-    busy = tiling.rows * keys * per_score + keys * width * 16 / tiling.chunk / 8e4
+    if device.software:  # The least code to compile.
+        return (
+            2 ** (4 * (1 - tiling.cooperative) + own_rows) * (1 + tiling.lanes / tiling.threads) + tiling.threads / 256
+        )
+    if tiling.cooperative:
+        latency, work = 0.5 + 0.3 * own_rows, tiling.rows * keys * (2e-4 + 1.5e-6 * width) + 2.5e-5 * keys * width
+    else:
+        quads = ceil_div(tiling.chunks(problem.value_size), tiling.lanes)
+        shared_reads = tiling.chunks(problem.key_size) * (4 + own_rows) + tiling.lanes * (own_rows + 4 * quads)
+        latency, work = 0.5 + 0.005 * shared_reads, 4e-5 * shared_reads * tiling.threads + 6e-5 * keys * width
     per_unit = ceil_div(problem.heads * ceil_div(problem.rows, tiling.rows), device.units)
-    return ceil_div(problem.keys, keys) * (0.5 + busy * (per_unit + 128 / tiling.threads))
+    return 3 + ceil_div(problem.keys, keys) * (latency + per_unit * work)
 
 
 @functools.lru_cache(maxsize=256)
-def _ranked(problem: Problem, device: Capabilities) -> list[Tiling]:
+def _ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
     kinds = (0, 1) if problem.halves and device.matrix else (0,)
-    every = itertools.product(kinds, (64, 128, 256, 512), (2, 4, 8, 16, 32, 64), (4, 8, 16, 32))
-    options = [tiling for tiling in itertools.starmap(Tiling, every) if _fits(problem, tiling, device)]
-    if device.software:  # The least code to compile.
-        return sorted(
-            options, key=lambda t: (-t.cooperative, t.rows * t.lanes / t.threads, t.lanes / t.threads, t.threads)
-        )
-    return sorted(options, key=lambda tiling: _estimate(problem, tiling, device))
+    every = itertools.starmap(Tiling, itertools.product(kinds, (64, 128, 256), (2, 4, 8, 16, 32, 64), (4, 8, 16, 32)))
+    costs = {tiling: _estimate(problem, tiling, device) for tiling in every if _fits(problem, tiling, device)}
+    return dict(sorted(costs.items(), key=lambda option: option[1]))
 
 
 def fits(node: Node, device: Capabilities) -> bool:
@@ -96,7 +100,7 @@ def launches(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     node, device = kernel.anchor, chooser.device
     assert node is not None
     problem, extras = _problem(node), dict(zip(node.attrs["extras"], kernel.operands[3:], strict=True))
-    tiling = chooser.choose(("attention", *problem), _ranked(problem, device))
+    tiling = chooser.choose_by_cost(("attention", *problem), _ranked(problem, device), lambda t: (problem[3:], t))
     whole_k, whole_v = problem.key_size % tiling.chunk == 0, problem.value_size % tiling.chunk == 0
     row_tiles, quads = ceil_div(problem.rows, tiling.rows), problem.value_size % 4 == 0
     launch = Launch(

@@ -31,7 +31,8 @@ def _padded(weight: Node, chunk: int) -> tuple[Expr, int]:
 
 def _launch(kernel: Kernel, chooser: Chooser, problem: Problem, b: Expr, b_pitch: int, **constants: int) -> Launch:
     device = chooser.device
-    tiling = chooser.choose(problem, gemm_tiles.ranked(problem, device))
+    costs = gemm_tiles.ranked(problem, device)
+    tiling = chooser.choose_by_cost(problem, costs, lambda tiling: (problem[2:], tiling[:-1], tiling.splits > 1))
     tiles, (shared_chunks, passes) = tiling.tiles(problem), tiling.shared_memory(problem, device)
     whole_b, quads = b_pitch % problem.chunk == 0, problem.columns % 4 == 0
     launch = Launch(

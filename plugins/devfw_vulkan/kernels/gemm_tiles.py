@@ -9,8 +9,69 @@ from typing import NamedTuple
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.launch import ceil_div
 
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+_SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 _MAX_STEPS = 2048  # Mesa ends an invocation's loops after 65,535 iterations in all.
+
+# The tilings that won among some 40 of each kind, on ResNet, MobileNet, ViT and BERT at batch 1 to 16. Few tilings mean
+# few pipelines, which load sooner and stay in the GPU's caches. Each list has some within Vulkan's guaranteed limits.
+_SCALAR = (
+    (16, 16, 8, 8, 4, 4),
+    (16, 16, 32, 4, 4, 16),
+    (16, 32, 16, 4, 8, 4),
+    (32, 32, 8, 8, 8, 2),
+    (32, 32, 8, 16, 8, 2),
+    (32, 32, 16, 4, 8, 8),
+    (32, 64, 8, 4, 16, 2),
+    (32, 64, 16, 8, 16, 2),
+    (32, 128, 16, 4, 16, 4),
+    (64, 16, 4, 32, 4, 1),
+    (64, 64, 4, 8, 16, 1),
+    (64, 64, 16, 8, 8, 4),
+    (64, 128, 8, 8, 16, 2),
+    (128, 128, 8, 16, 16, 1),
+)
+_COOPERATIVE = (
+    (16, 16, 32, 1, 1, 8),
+    (16, 32, 8, 1, 2, 2),
+    (16, 32, 16, 1, 2, 2),
+    (32, 32, 16, 1, 2, 4),
+    (32, 32, 32, 1, 1, 8),
+    (32, 64, 8, 1, 4, 2),
+    (32, 64, 8, 2, 4, 2),
+    (32, 64, 16, 1, 2, 4),
+    (64, 32, 8, 4, 2, 1),
+    (64, 64, 4, 2, 2, 1),
+    (64, 64, 16, 2, 2, 2),
+    (64, 128, 8, 2, 4, 1),
+    (128, 64, 8, 4, 2, 1),
+    (128, 128, 8, 4, 4, 1),
+)
+
+
+class Costs(NamedTuple):
+    """Microseconds on one compute unit, fitted by least squares to timings on an H100. Only their ratios matter."""
+
+    product: float
+    shared_read: float
+    chunk: float
+    windowed_chunk: float
+    gathered_chunk: float
+    quad: float
+    sliced_quad: float
+    split_quad: float
+    # The rest are latencies, which the workgroups that share a unit wait out together.
+    start: float
+    step: float
+    write: float
+    split: float
+    split_read: float
+    code: float
+
+
+_SCALAR_COSTS = Costs(4.7e-6, 4e-6, 7.1e-5, 4.2e-5, 4.5e-4, 7.7e-4, 3e-4, 7.3e-4, 0.14, 0.26, 0.13, 1.6, 0.012, 0.076)
+_COOPERATIVE_COSTS = Costs(
+    1.2e-8, 9.1e-6, 7.2e-5, 1.2e-4, 1.6e-3, 1e-4, 2.6e-4, 4.3e-5, 0.29, 0.36, 0.23, 2, 0.12, 0.12
+)
 
 
 class Problem(NamedTuple):
@@ -36,7 +97,6 @@ class Tiling(NamedTuple):
     workers_m: int
     workers_n: int
     slices: int
-    prefetch: int
     splits: int = 1
 
     def threads(self, problem: Problem, device: Capabilities) -> int:
@@ -59,137 +119,52 @@ class Tiling(NamedTuple):
         return max(operands, sums // passes), passes
 
 
-_COOPERATIVE = [
-    (16, 16, 32, 1, 1, 4, 1),
-    (16, 16, 32, 1, 1, 8, 1),
-    (16, 16, 8, 1, 1, 2, 1),
-    (16, 32, 32, 1, 1, 4, 1),
-    (16, 32, 32, 1, 2, 4, 1),
-    (16, 32, 32, 1, 1, 8, 1),
-    (16, 32, 16, 1, 2, 2, 1),
-    (16, 32, 8, 1, 2, 2, 1),
-    (32, 16, 8, 2, 1, 2, 1),
-    (32, 16, 32, 2, 1, 4, 1),
-    (32, 32, 32, 1, 1, 8, 1),
-    (32, 32, 32, 2, 2, 4, 1),
-    (32, 32, 16, 1, 2, 4, 1),
-    (32, 32, 8, 2, 2, 2, 1),
-    (32, 32, 4, 2, 2, 1, 1),
-    (32, 64, 16, 1, 2, 4, 1),
-    (32, 64, 16, 1, 4, 4, 1),
-    (32, 64, 8, 2, 4, 2, 1),
-    (32, 64, 8, 1, 4, 2, 1),
-    (64, 32, 8, 4, 2, 1, 1),
-    (64, 16, 4, 4, 1, 1, 1),
-    (64, 64, 16, 2, 2, 4, 1),
-    (64, 64, 16, 2, 2, 2, 1),
-    (64, 64, 8, 2, 2, 2, 1),
-    (64, 64, 8, 2, 4, 1, 1),
-    (64, 64, 4, 2, 2, 1, 1),
-    (32, 128, 16, 1, 4, 2, 1),
-    (128, 64, 8, 4, 2, 1, 1),
-    (64, 128, 8, 2, 4, 1, 1),
-    (64, 128, 8, 2, 2, 1, 1),
-    (128, 128, 8, 2, 4, 1, 1),
-    (128, 128, 4, 2, 2, 1, 1),
-    (128, 128, 8, 4, 4, 1, 1),
-    (128, 128, 4, 2, 4, 1, 2),
-    (32, 64, 16, 1, 4, 4, 2),
-    (64, 64, 8, 2, 2, 2, 2),
-    (32, 32, 16, 1, 2, 4, 2),
-    (128, 256, 4, 2, 4, 1, 1),
-]
-_SCALAR = [
-    (16, 16, 32, 4, 4, 16, 1),
-    (16, 16, 16, 4, 4, 8, 1),
-    (16, 16, 8, 8, 4, 4, 1),
-    (16, 32, 32, 4, 8, 8, 1),
-    (16, 32, 16, 4, 8, 4, 1),
-    (16, 32, 32, 2, 8, 16, 1),
-    (32, 16, 8, 8, 4, 4, 1),
-    (32, 16, 8, 16, 4, 2, 1),
-    (32, 32, 32, 4, 8, 8, 1),
-    (32, 32, 32, 4, 8, 16, 1),
-    (32, 32, 16, 8, 8, 4, 1),
-    (32, 32, 16, 4, 8, 8, 1),
-    (32, 32, 8, 8, 8, 2, 1),
-    (32, 32, 8, 16, 8, 2, 1),
-    (32, 32, 4, 8, 8, 2, 1),
-    (32, 64, 16, 4, 8, 8, 1),
-    (32, 64, 16, 4, 16, 4, 1),
-    (32, 64, 16, 4, 16, 8, 1),
-    (32, 64, 16, 8, 16, 2, 1),
-    (32, 64, 8, 8, 16, 2, 1),
-    (32, 64, 8, 4, 16, 2, 1),
-    (64, 16, 4, 32, 4, 1, 1),
-    (64, 32, 8, 16, 8, 2, 1),
-    (64, 64, 16, 8, 8, 4, 1),
-    (64, 64, 16, 8, 16, 2, 1),
-    (64, 64, 8, 16, 16, 1, 1),
-    (64, 64, 8, 8, 16, 2, 1),
-    (64, 64, 4, 8, 16, 1, 1),
-    (32, 128, 16, 4, 16, 4, 1),
-    (32, 128, 16, 4, 32, 4, 1),
-    (32, 128, 8, 4, 16, 2, 1),
-    (64, 128, 8, 8, 16, 2, 1),
-    (64, 128, 4, 8, 16, 1, 1),
-    (128, 64, 4, 16, 8, 1, 1),
-    (128, 128, 4, 16, 16, 1, 1),
-    (128, 128, 8, 16, 16, 1, 1),
-]
-
-
 @functools.cache
 def _possible(cooperative: bool, device: Capabilities) -> list[Tiling]:
     if device.software:
         # Compile time is most of the cost there. With one worker across, B's addresses are the same in every lane.
         m, n, k = device.matrix if cooperative and device.matrix else (1, 32, 8)
-        return [Tiling(32, 32, k // 8, 32 // m, 32 // n, 1, 1)]
+        return [Tiling(32, 32, k // 8, 32 // m, 32 // n, 1)]
     problem = Problem(1, 1, 1, 1, cooperative, False, False)
     return [
         tiling
         for tiling in itertools.starmap(Tiling, _COOPERATIVE if cooperative else _SCALAR)
-        if tiling.step_chunks <= tiling.threads(problem, device) <= device.threads
+        if tiling.threads(problem, device) <= device.threads
         and 16 * tiling.shared_memory(problem, device)[0] <= device.shared_bytes
     ]
 
 
 def estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
-    """Microseconds, roughly."""
-    threads, steps, groups = (
-        tiling.threads(problem, device),
-        tiling.steps(problem),
-        tiling.tiles(problem) * tiling.splits,
+    cost = _COOPERATIVE_COSTS if problem.cooperative else _SCALAR_COSTS
+    tile_m, tile_n, chunks, workers_m, workers_n, slices, splits = tiling
+    threads, steps, split = tiling.threads(problem, device), tiling.steps(problem), splits > 1
+    quads, loads = tile_m * tile_n // 4, (tile_m + tile_n) * chunks / threads
+
+    per_product = cost.product + cost.shared_read * (workers_m / tile_m + workers_n / tile_n)
+    per_a_chunk = cost.chunk + cost.windowed_chunk * problem.windowed + cost.gathered_chunk * problem.gathered
+    step = chunks * (4 * quads * problem.chunk * per_product + tile_m * per_a_chunk + tile_n * cost.chunk)
+    busy = steps * step + quads * (cost.quad + cost.sliced_quad * slices + cost.split_quad * split)
+    writes = ceil_div(quads, threads)
+    waiting = (
+        cost.start + steps * cost.step + writes * cost.write + split * (cost.split + cost.split_read * splits * writes)
     )
-    step_bytes = (tiling.tile_m + tiling.tile_n) * tiling.step_chunks * 16
-    part_m, part_n = tiling.tile_m // tiling.workers_m, tiling.tile_n // tiling.workers_n
-    products = tiling.tile_m * tiling.tile_n * tiling.step_chunks * problem.chunk
-    if problem.cooperative:
-        busy = products / 2.0e6 + products * 2 * (1 / part_m + 1 / part_n) / 2.5e5
-    else:
-        busy = products / 2.2e5 * (1 + 2.5 * (1 / part_m + 1 / part_n))
-    busy += step_bytes / 8e4 * (3 if problem.gathered else 1)
-    per_unit = ceil_div(groups, device.units)
-    resident = max(1, min(4, 512 // threads))
-    tail = (
-        0.3
-        * ceil_div(tiling.tile_m * tiling.tile_n // 4, threads)
-        * (1 if tiling.splits == 1 else 1 + tiling.splits / 4)
-    )
-    alone = 0.6 + steps * max(busy + 0.08, 0.5 / tiling.prefetch) + tail + 1.5 * (tiling.splits > 1)
-    return max(ceil_div(per_unit, resident) * alone, alone + (per_unit - 1) * steps * busy)
+
+    registers = 40 + 4 * loads + 5.6 * quads * slices / threads
+    resident = min(max(int(65536 / (registers * threads)), 1), 8)
+    per_unit = ceil_div(tiling.tiles(problem) * splits, device.units)
+    dispatch = 3 + cost.code * loads * (1 + 3 * problem.gathered)
+    return dispatch + ceil_div(per_unit, resident) * waiting + per_unit * busy
 
 
 @functools.lru_cache(maxsize=1024)
-def ranked(problem: Problem, device: Capabilities) -> list[Tiling]:
-    options = []
+def ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
+    """Each tiling with its estimate, best first."""
+    options = {}
     for tiling in _possible(problem.cooperative, device):
         whole, tiles = tiling.steps(problem), tiling.tiles(problem)
         least = ceil_div(whole, _MAX_STEPS)
-        splits = [
-            count for count in _SPLITS if count > least and count * tiles <= 3 * device.units and not device.software
-        ]
-        for count in (least, *splits):
-            if ceil_div(whole, ceil_div(whole, count)) == count:  # No workgroup is left without work.
-                options.append(tiling._replace(splits=count))
-    return sorted(options, key=lambda tiling: estimate(problem, tiling, device))
+        more = [] if device.software else [count for count in _SPLITS if least < count <= 3 * device.units / tiles]
+        for count in (least, *more):
+            split = tiling._replace(splits=ceil_div(whole, ceil_div(whole, count)))  # Every workgroup gets work.
+            options[split] = estimate(problem, split, device)
+    return dict(sorted(options.items(), key=lambda option: option[1]))

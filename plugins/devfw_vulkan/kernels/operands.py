@@ -1,7 +1,6 @@
 """The operands of the heavy kernels."""
 
-from devfw.fusion import Buffer, Expr, Layout, Quantized, load, places, quantized, reindex
-from devfw.fusion import Place
+from devfw.fusion import Buffer, Expr, Layout, Place, Quantized, load, places, quantized, reindex
 from devfw.ir import Constant, Node, ops
 from devfw.ir.dtypes import FLOAT32
 from devfw_vulkan.expressions import Codes

@@ -52,9 +52,7 @@ def depthwise(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
         return None
     # Sharing loads between pixels pays once there are invocations to spare.
     spare = 1 if device.software else max(1, kernel.size // 4 // (device.units * 512))
-    options = [
-        Run(128, pixels, count) for pixels in widths for count in dict.fromkeys((1 if device.software else height, 1))
-    ]
+    options = [Run(128, pixels, count) for pixels in widths for count in dict.fromkeys((1, height))]
     options.sort(key=lambda run: (run.pixels > spare, -run.pixels if run.pixels <= spare else run.pixels))
     run = chooser.choose((kind, node.shape, height, width, stride, node.inputs[0].dtype.name), options)
     _, out_height, out_width = in_3d(node.shape[1:-1])
