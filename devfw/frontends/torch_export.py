@@ -1,6 +1,7 @@
 """From a PyTorch module to a Program, through torch.export."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from devfw.errors import Error, InputError, Unsupported
 from devfw.frontends.torch_program import program_of
 from devfw.frontends.torch_trace import trace, tracing_mode
 from devfw.program import Program
+
+_turn = threading.RLock()  # torch traces through global state, so threads must take turns.
 
 
 def export(module: Any, args: Any, kwargs: Any = None, *, dynamic_shapes: Any = None) -> Program:
@@ -30,7 +33,7 @@ def export(module: Any, args: Any, kwargs: Any = None, *, dynamic_shapes: Any = 
     ):
         raise InputError("with a dict of methods as args, kwargs and dynamic_shapes must be dicts by method name too")
     functions = {name: _method_of(module, name) for name in args}
-    with _explained_failure(), tracing_mode():
+    with _turn, _explained_failure(), tracing_mode():
         methods = {
             name: trace(function, args[name], kwargs.get(name) or {}, dynamic_shapes.get(name))
             for name, function in functions.items()
@@ -41,7 +44,7 @@ def export(module: Any, args: Any, kwargs: Any = None, *, dynamic_shapes: Any = 
 
 def from_exported(methods: Mapping[str, ExportedProgram]) -> Program:
     """A program with these methods. A tensor that several of them hold is stored once."""
-    with _explained_failure():
+    with _turn, _explained_failure():
         return program_of(methods, {})
 
 

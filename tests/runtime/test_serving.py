@@ -42,6 +42,12 @@ def test_threads_compile_their_own_models(device):
     together(lambda thread: call_many(devfw.compile(layer(), device=device), thread, shapes=1))
 
 
+def test_threads_export_their_own_modules():
+    modules, x = [torch.nn.Linear(3, 4).eval() for _ in range(THREADS)], torch.from_numpy(rows())
+    results = together(lambda thread: devfw.compile(modules[thread], (x,), device="reference")(x))
+    torch.testing.assert_close(results, [module(x) for module in modules])
+
+
 def test_plans_are_evicted_safely_under_threads(register, caplog):
     plugin = register("mine", FourHooks())
     with devfw.compile(layer(), device="mine") as model:
