@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from devfw.errors import Error, ProgramError
+from devfw.errors import Error, InputError, ProgramError
 from devfw.program import Argument, Call, Method, Ref, StateRef, WeightRef
 from devfw.runtime import stages, tensors
 from devfw.runtime.check import CheckReport, check
@@ -106,7 +107,7 @@ class ReadyMethod:
     def _prepare(self) -> list[Fallback]:
         """Make the plan for the example shapes, and give what falls back.
 
-        A stage that follows a call in torch, or that takes Python numbers, has to wait for real values.
+        A stage that follows a call in torch has to wait for real values.
         """
         placement = self._session.placement
         if self._host_fallbacks:
@@ -117,11 +118,18 @@ class ReadyMethod:
 
             for fallback in self._host_fallbacks:
                 find_op(fallback.op.rpartition(":")[2])  # What compiles must run, so a missing op is refused now.
-        if any(spec.scalar for spec in self._method.inputs):
-            return self._host_fallbacks
-        device = placement.site.target.device
-        examples = [_Example(device, example_shape(spec), spec.dtype) for spec in self._method.inputs]
-        return self._host_fallbacks + self._runners[0].prepare(examples).plan.fallbacks
+        device, specs = placement.site.target.device, self._method.inputs
+        examples = [
+            spec.dtype.type(1).item() if spec.scalar else _Example(device, example_shape(spec), spec.dtype)
+            for spec in specs
+        ]
+        if not any(spec.scalar for spec in specs):
+            return self._host_fallbacks + self._runners[0].prepare(examples).plan.fallbacks
+        if placement.strict:
+            # A Python number has no example. A guess shows what the device declines, unless the method rejects it.
+            with contextlib.suppress(InputError, ProgramError):
+                self._runners[0].prepare(examples)
+        return self._host_fallbacks
 
 
 class _Example(DeviceTensor):

@@ -1,5 +1,7 @@
 """What a backend declines runs on the next one, and the user is told."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -29,6 +31,22 @@ def test_strict_refuses_at_compile_time_and_names_every_op(register):
     with pytest.raises(devfw.Unsupported, match=r"(?s)no tanh here.*no neg here"):
         devfw.compile(layer(), device="mine", strict=True)
     assert plugin.graphs == []
+
+
+def test_strict_also_judges_a_method_that_takes_a_number(register):
+    source = program(
+        [("add.Tensor", Ref(0), Ref(1), 1), ("tanh.default", Ref(2))], [Ref(3)], inputs={"x": (3,), "n": ()}
+    )
+    forward = source.methods["forward"]
+    inputs = (forward.inputs[0], dataclasses.replace(forward.inputs[1], scalar=True))
+    source = devfw.Program({"forward": dataclasses.replace(forward, inputs=inputs)})
+    register("mine", Picky("tanh"))
+    with pytest.raises(devfw.Unsupported, match="no tanh here"):
+        devfw.compile(source, device="mine", strict=True)
+    model, x = devfw.compile(source, device="reference", strict=True), rows()[0]
+    assert_allclose([model(x, n) for n in (2, -0.5, np.float32(3))], np.tanh([x + 2, x - 0.5, x + 3]), atol=1e-6)
+    with pytest.raises(devfw.InputError, match="'n' must be a Python float"):
+        model(x, "2")
 
 
 def test_independent_branches_share_their_partitions(register):
