@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from devfw.fusion import Buffer, Expr, Kernel, Policy
+from devfw.fusion import Buffer, Expr, Kernel, Policy, Write
 from devfw.ir import Constant, Node, opset
 from devfw.ir.dtypes import DType
 from devfw_cpu.codegen import jit
@@ -14,6 +14,7 @@ from devfw_cpu.kernels.panels import format_of
 from devfw_cpu.kernels.step import Build, Parameter
 
 _KEPT_KERNELS = 1024
+_LARGE_RESULT = 1 << 17  # Elements, which no longer fit in the L2 cache.
 
 GENERATORS: dict[str, Callable[[Build], None]] = {
     "map": maps.generate_map,
@@ -35,10 +36,17 @@ class CpuPolicy(Policy):
         """Any view will do. A prologue is taken where each element is read once."""
         if anchor.op in opset.ROW_OPS or anchor.op == "scatter":
             return True
-        if anchor.op == "matmul" and position == 0:
-            # The copy that this asks for usually ends up in the epilogue of the kernel before.
+        # The copy that a refusal asks for usually ends up in the epilogue of the kernel before.
+        deep_image = anchor.op == "conv" and anchor.inputs[0].shape[-1] >= conv.FEW_CHANNELS
+        if position == 0 and (anchor.op == "matmul" or deep_image):
             return matmul.has_whole_rows(anchor.inputs[0], operand)
         return not operand.args
+
+    def writes(self, anchor: Node, writes: list[Write]) -> bool:
+        """A large product's epilogue would scatter single elements, where a map transposes whole blocks."""
+        if anchor.op not in ("conv", "matmul") or anchor.size < _LARGE_RESULT or anchor.shape[-1] < 8:
+            return True
+        return all(not place.layout.dims or place.layout.dims[-1][1] == 1 for place, _ in writes)
 
 
 class CompiledStep(NamedTuple):

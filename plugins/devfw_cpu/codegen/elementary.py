@@ -68,18 +68,18 @@ def softmax_weight(x: Value) -> Value:
 
 
 def _odd_step(x: Value, above: Sequence[float], below: Sequence[float], flat_from: float) -> Value:
-    """An odd rational function that is exactly -1 or 1 outside `flat_from`."""
+    """An odd rational function that has just passed 1 at `flat_from`, and so saturates at exactly -1 and 1."""
+    x = x.at_most(flat_from).at_least(-flat_from)
     square = x * x
-    ratio = (x * _polynomial(square, above) / _polynomial(square, below)).at_most(1.0).at_least(-1.0)
-    return (square > flat_from**2).select(x.like(1.0).intrinsic("copysign", x), ratio)
+    return (x * _polynomial(square, above) / _polynomial(square, below)).at_most(1.0).at_least(-1.0)
 
 
 def tanh(x: Value) -> Value:
-    return _odd_step(x, _TANH_ABOVE, _TANH_BELOW, 9.0) if x.dtype == FLOAT32 else from_library("tanh", x)
+    return _odd_step(x, _TANH_ABOVE, _TANH_BELOW, 10.0) if x.dtype == FLOAT32 else from_library("tanh", x)
 
 
 def erf(x: Value) -> Value:
-    return _odd_step(x, _ERF_ABOVE, _ERF_BELOW, 3.9) if x.dtype == FLOAT32 else from_library("erf", x)
+    return _odd_step(x, _ERF_ABOVE, _ERF_BELOW, 4.3) if x.dtype == FLOAT32 else from_library("erf", x)
 
 
 def log(x: Value) -> Value:

@@ -194,6 +194,18 @@ def join(scalars: Sequence[Value], lanes: int | None = None) -> Value:
     return result
 
 
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """The columns of a square of vectors. Each round exchanges one bit of the row's number with that of the lane's."""
+    size, result = len(rows), list(rows)
+    for bit in (1 << power for power in range(size.bit_length() - 1)):
+        lower = [size + lane - bit if lane & bit else lane for lane in range(size)]
+        for row in range(size):
+            if not row & bit:
+                a, b = result[row], result[row + bit]
+                result[row], result[row + bit] = a.shuffle(lower, b), a.shuffle([lane + bit for lane in lower], b)
+    return result
+
+
 def concatenate(vectors: Sequence[Value]) -> Value:
     """One long vector from a power of two of equal ones."""
     if len(vectors) == 1:

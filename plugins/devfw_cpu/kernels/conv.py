@@ -13,7 +13,7 @@ from devfw_cpu.kernels.panels import Dense, Filters
 from devfw_cpu.kernels.step import Build, Span, Step
 from devfw_cpu.kernels.windows import Axis, Image, axes_of, image_of, padded_image
 
-_FEW_CHANNELS = 8  # Shorter runs than this spend their time on addresses.
+FEW_CHANNELS = 8  # Shorter runs than this spend their time on addresses.
 
 
 def generate_conv(build: Build) -> None:
@@ -29,7 +29,7 @@ def _generate_indirect(build: Build) -> None:
     node, axes, groups = build.anchor, axes_of(build.anchor), build.anchor.attrs["groups"]
     depth, columns, pixels = node.inputs[1].shape[-1], node.shape[-1] // groups, node.size // node.shape[-1]
     joins = groups == 1 and axes[-1].dilation == 1 and axes[-1].taps > 1
-    image, axes = padded_image(build, axes) if joins and depth < _FEW_CHANNELS else (image_of(build), axes)
+    image, axes = padded_image(build, axes) if joins and depth < FEW_CHANNELS else (image_of(build), axes)
     if joins and not axes[-1].is_padded and image.strides[-1] == depth:
         # The taps of the last axis follow each other in memory, and make one run.
         depth, axes[-1] = depth * axes[-1].taps, axes[-1]._replace(taps=1)

@@ -11,7 +11,7 @@ from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels.access import Cursor, digits, evaluate, finish
 from devfw_cpu.kernels.step import Build, Span
 from devfw_cpu.kernels.windows import Axis, axes_of, image_of, taps_inside
-from devfw_cpu.memory import ceil_div
+from devfw_cpu.memory import CACHE_LINE, ceil_div
 
 _MOST_PIXELS = 8
 _MOST_TAPS = 32  # The last axis's taps are unrolled.
@@ -79,13 +79,23 @@ class _Depthwise:
         with code.vectors(channels, self._grid[2], self._lanes) as (_, channel):
             sums = [code.variable(code.constant(0, node.dtype, self._lanes)) for _ in range(self._pixels)]
             with taps_inside(code, self._outer, outputs) as (number, sources):
-                row = corner + channel
+                row = corner
                 for source, stride in zip(sources, image.strides[1:], strict=False):
                     row += source * stride
-                self._add_row(sums, row, number, channel, skipped)
+                self._prefetch_next_tile(row, channel)
+                self._add_row(sums, row + channel, number, channel, skipped)
             for pixel, total in enumerate(sums):
                 at = Cursor(self._grid, (line, column + pixel, channel), self._lanes)
                 finish(code, self._build.kernel.writes, at, total.value)
+
+    def _prefetch_next_tile(self, row: Pointer, channel: Value) -> None:
+        """A tile leaps from pixel to pixel, which the processor cannot foresee. Each turn asks for its share in order."""
+        channels, source = self._grid[2], self._build.anchor.inputs[0]
+        if self._image.strides[-1] == channels and source.nbytes > self._build.machine.l2_bytes:
+            advance = self._pixels * self._last.stride
+            start = row + channel * advance + (advance + self._last.before) * channels
+            for offset in range(0, advance * self._lanes, CACHE_LINE // row.dtype.itemsize):
+                (start + offset).prefetch(level=2)
 
     def _weight(self, number: Index, tap: int, channel: Value) -> Value:
         channels, taps, weight = self._grid[2], self._last.taps, self._build.anchor.inputs[1]

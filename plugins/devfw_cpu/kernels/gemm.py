@@ -19,6 +19,7 @@ DEEPEST_BLOCK = 1024  # Deeper products go in blocks, so that a panel and many r
 _WIDEST_BLOCK = 128
 _TALLEST_BLOCK = 256
 _EDGE_COST = 6  # Fetching a block's row or column costs about as much as multiplying it by this many others.
+_ROWS_AHEAD = 2  # Of the epilogue, which prefetches what it will read and write.
 _SHALLOW = 256
 _SPILL_COST = 6  # Passing a sum through memory costs about as much as this many steps of the product.
 _LARGE = 1 << 20  # Multiplications in a product that is worth a longer compile.
@@ -41,7 +42,8 @@ class Blocks(NamedTuple):
     columns: int
 
 
-FillTable = Callable[[Step, Pointer, Value, Span], None]  # Writes the addresses of some rows' runs, for one batch.
+# Writes the addresses of some rows' runs, for one batch. Gives the first row, if all the rows follow it in memory.
+FillTable = Callable[[Step, Pointer, Value, Span], Pointer | None]
 Locate = Callable[[Index, Index, Index, int], Cursor]  # From batch, row, column and lanes to the result's element.
 Weights = Callable[[Step], Pointer]
 
@@ -50,14 +52,19 @@ def _even_block(size: int, most: int, unit: int = 1) -> int:
     return round_up(ceil_div(size, ceil_div(size, max(most, 1))), unit)
 
 
+def _weights_stay(sizes: Sizes, dtype: DType, machine: Machine) -> bool:
+    """Whether the weights stay in L2 while the rows stream past."""
+    return sizes.taps * sizes.depth * sizes.columns * dtype.itemsize <= machine.l2_bytes // 4
+
+
 def choose_blocks(sizes: Sizes, form: Format, machine: Machine, products: int = 1) -> Blocks:
     """The blocks of a task, which may stand for several `products` of that size."""
     itemsize, width, tile = form.dtype.itemsize, machine.isa.panel_width(form.dtype), machine.isa.tile_rows
     depth = _even_block(sizes.depth, DEEPEST_BLOCK, form.group)
     taps = _even_block(sizes.taps, DEEPEST_BLOCK // sizes.depth)
     widest = _even_block(sizes.columns, _WIDEST_BLOCK // min(products, 2), width)
-    if products * sizes.taps * sizes.depth * sizes.columns * itemsize <= machine.l2_bytes // 4:
-        # The weights stay in L2, so it is the rows and their sums that should stay in L1.
+    if products == 1 and _weights_stay(sizes, form.dtype, machine):
+        # Then it is the rows and their sums that should stay in L1.
         tallest = max(4 * tile, machine.l1_bytes * 3 // 4 // ((widest + taps * depth) * itemsize))
     else:
         tallest = machine.l2_bytes * 3 // 4 // ((products * widest + taps * depth) * itemsize)
@@ -107,15 +114,16 @@ def _slot(code: Step, dtype: DType, lanes: int, count: Value, column: Value) -> 
     return count if lanes >= code.isa.lanes(dtype) else column
 
 
-def write_sums(
-    build: Build, sums: Pointer, stride: Index, block: Sequence[Span], total_columns: int, locate: Locate
-) -> None:
+def write_sums(build: Build, sums: Pointer, stride: Index, block: Sequence[Span], sizes: Sizes, locate: Locate) -> None:
     """Run the epilogue over a `block` of one batch, some rows and some columns."""
     code, (batch, rows, columns) = build.steps[-1], block
     # Two registers at a time hide the latency of a long epilogue.
     pair = 2 * code.isa.lanes(sums.dtype)
-    lanes = code.lanes_for(total_columns, sums.dtype) if total_columns % pair else pair
-    with code.loop(*rows) as row, code.vectors(columns, total_columns, lanes) as (count, column):
+    lanes = code.lanes_for(sizes.columns, sums.dtype) if sizes.columns % pair else pair
+    with code.loop(*rows) as row, code.vectors(columns, sizes.columns, lanes) as (count, column):
+        if sizes.rows * sizes.columns * sums.dtype.itemsize > build.machine.l2_bytes // 2:
+            ahead = (row + _ROWS_AHEAD).at_most(code.size(sizes.rows - 1))
+            prefetch(code, build.kernel.writes, locate(batch.start, ahead, column, lanes))
         line = sums + ((row - rows.start) * stride - columns.start)
         total = (line + _slot(code, sums.dtype, lanes, count, column)).load(lanes)
         finish(code, build.kernel.writes, locate(batch.start, row, column, lanes), total)
@@ -166,7 +174,7 @@ def multiply(build: Build, sizes: Sizes, form: Format, weights: Weights, fill: F
         rows = Span(code.index(rows.start).at_most(code.size(sizes.rows - code.isa.tile_rows)), rows.stop)
     table = code.scratch(ADDRESS, blocks.rows * sizes.taps)
     sums, sums_stride = code.scratch(dtype, blocks.rows * blocks.columns), code.size(blocks.columns)
-    fill(code, table, code.index(batch.start), rows)
+    left = fill(code, table, code.index(batch.start), rows)
 
     taps, depth, tap_block, depth_block = map(code.size, (sizes.taps, sizes.depth, blocks.taps, blocks.depth))
     panel_bytes = sizes.taps * sizes.depth * form.chunk_bytes // form.group
@@ -195,14 +203,30 @@ def multiply(build: Build, sizes: Sizes, form: Format, weights: Weights, fill: F
                 sums=sums + (column - columns.start),
                 sums_stride=sums_stride,
                 accumulate=start,
-            ).fetching_one(upcoming, extent)
+            )
+            if (
+                left
+                and _weights_stay(sizes, dtype, build.machine)
+                and sizes.rows * sizes.depth * dtype.itemsize > build.machine.l2_bytes
+            ):
+                product = product.fetching_one(*_share_of_next_rows(code, left, sizes, rows, column))
+            else:
+                product = product.fetching_one(upcoming, extent)
             if in_registers:
                 product = product._replace(taps=sizes.taps, table_stride=sizes.taps, offset=0)
                 _finish_tiles(build, product, (batch.start, rows.start, column), locate)
             else:
                 code.call(panel_routine(code, dtype, sizes.columns, column), *product)
     if not in_registers:
-        write_sums(build, sums, sums_stride, (batch, rows, columns), sizes.columns, locate)
+        write_sums(build, sums, sums_stride, (batch, rows, columns), sizes, locate)
+
+
+def _share_of_next_rows(code: Step, left: Pointer, sizes: Sizes, rows: Span, column: Value) -> tuple[Pointer, Value]:
+    """The part of the next task's rows that the panel at `column` should prefetch, and its bytes."""
+    width, count = code.isa.panel_width(left.dtype), rows.stop - rows.start
+    share = count * code.size(sizes.depth // ceil_div(sizes.columns, width))
+    first = code.index(rows.stop).at_most(code.size(sizes.rows) - count)
+    return left + (first * code.size(sizes.depth) + column // width * share), share * left.dtype.itemsize
 
 
 def _bytes(form: Format, depth: Value) -> Value:

@@ -7,11 +7,13 @@ from devfw.fusion import Expr, Layout, Place, Write, places
 from devfw.fusion.layout import row_major
 from devfw.ir.dtypes import FLOAT32, DType
 from devfw_cpu.codegen.pointwise import OPS
-from devfw_cpu.kernels.access import Cursor, evaluate, evaluate_all, finish, store, touched
-from devfw_cpu.kernels.step import Build
-from devfw_cpu.memory import ceil_div
+from devfw_cpu.codegen.values import transpose
+from devfw_cpu.kernels.access import Cursor, evaluate, evaluate_all, finish, is_cheap, store, touched
+from devfw_cpu.kernels.step import TASK_ELEMENTS, Build
+from devfw_cpu.memory import ceil_div, round_up
 
 _TRANSPOSED_RUN = 128  # A strided walk touches this many cache lines before it comes back to the first.
+_SQUARE = 8  # The side of a block that is transposed in registers.
 
 
 def _grid(size: int, layouts: Sequence[Layout]) -> tuple[int, int, int]:
@@ -22,9 +24,41 @@ def _grid(size: int, layouts: Sequence[Layout]) -> tuple[int, int, int]:
     return size // plane, plane // inner, inner
 
 
+def _is_transposition(shape: tuple[int, int, int], writes: Sequence[Write]) -> bool:
+    """Whether the one write runs along the last axis, and what it reads along the axis before."""
+    (place, value), *others = writes
+    if others or min(shape[1:]) < _SQUARE or math.prod(shape) < TASK_ELEMENTS or not is_cheap(writes):
+        return False
+    written, *read = (each.layout.split(shape) for each in (place, *places([value])))
+    if not written or written[2][0][1] != 1:
+        return False
+    steps = {(axes[1][0][1], axes[2][0][1]) if axes else (-1, -1) for axes in read}
+    return all(down in (0, 1) and (down or not across) for down, across in steps) and any(
+        across > 1 for _, across in steps
+    )
+
+
+def _write_transposition(build: Build, shape: tuple[int, int, int], write: Write) -> None:
+    code = build.step()
+    run = min(_TRANSPOSED_RUN, round_up(shape[2], _SQUARE))
+    planes, _, lines = build.blocks((shape[0], ceil_div(shape[2], run), shape[1]), cost=run, unit=_SQUARE)
+    plane_span, row_span, column_span = code.divide(shape, (planes, lines, run))
+    with (
+        code.loop(*plane_span) as plane,
+        code.vectors(row_span, shape[1], _SQUARE) as (_, row),
+        code.vectors(column_span, shape[2], _SQUARE) as (_, column),
+    ):
+        cursors = [Cursor(shape, (plane, row, column + lane), _SQUARE, axis=1) for lane in range(_SQUARE)]
+        for lane, value in enumerate(transpose([evaluate(code, write.value, at) for at in cursors])):
+            store(code, write.place, Cursor(shape, (plane, row + lane, column), _SQUARE), value)
+
+
 def write_map(build: Build, size: int, writes: Sequence[Write]) -> None:
     layouts = [place.layout for place in touched(writes)]
     shape = _grid(size, layouts)
+    if _is_transposition(shape, writes):
+        _write_transposition(build, shape, writes[0])
+        return
     # Pixels of three channels make poor vectors, but a line of them makes good ones.
     axis, across = (1, 2) if shape[2] < 4 and shape[1] >= 16 else (2, 1)
     code = build.step()

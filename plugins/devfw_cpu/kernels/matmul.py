@@ -35,10 +35,11 @@ def generate_matmul(build: Build) -> None:
         return
     left = _left_in_rows(build)
 
-    def fill(code: Step, table: Pointer, batch: Value, rows: Span) -> None:
+    def fill(code: Step, table: Pointer, batch: Value, rows: Span) -> Pointer | None:
         with code.loop(*rows) as row:
             (start,), _ = locate(code, left, Cursor((batches, sizes.rows, depth), (batch, row, 0)))
             (table + (row - rows.start)).store(start.address)
+        return code.pointer(left.buffer) if left.layout.is_contiguous and batches == 1 else None
 
     tries_strassen = isinstance(right, Constant) and strassen.applies(build, sizes, form)
     declined = strassen.Strassen(build, sizes, weights, in_result).write() if tries_strassen else None
@@ -78,4 +79,4 @@ def _multiply_few_rows(build: Build, sizes: gemm.Sizes, form: Format, weights: g
     first = batch.start * code.size(ceil_div(sizes.columns, width)) + columns.start // width
     stored = weights(code) + first * code.size(chunks * form.chunk_bytes)
     code.call(code.routine(decoding.multiplier(form, sizes.rows)), left, code.size(chunks), stored, panels, sums)
-    gemm.write_sums(build, sums, panels * width, (batch, Span(0, code.size(sizes.rows)), columns), sizes.columns, at)
+    gemm.write_sums(build, sums, panels * width, (batch, Span(0, code.size(sizes.rows)), columns), sizes, at)

@@ -194,7 +194,7 @@ class Strassen:
                     ]
                     (lines + stride * (2 * row) + column + side * width).store(_signed_sum(terms))
             rows = Span(pair * 2, (pair * 2 + 2).at_most(code.size(sizes.rows)))
-            gemm.write_sums(self._build, lines, stride * 2, (Span(0, 1), rows, columns), sizes.columns, self._locate)
+            gemm.write_sums(self._build, lines, stride * 2, (Span(0, 1), rows, columns), sizes, self._locate)
 
     def _multiply(self, code: Step, product: Product, number: int, block: Value, columns: Span) -> None:
         """One of the seven products, for each pair of panels among `columns`."""
