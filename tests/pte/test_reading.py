@@ -161,6 +161,14 @@ def test_weights_in_a_ptd(name, tmp_path):
         assert_right(name, load(path, data), devfw.Program.read(path, data))
 
 
+def test_a_ptd_of_another_model_with_the_same_names_is_refused(tmp_path):
+    data = (FOLDER / "external_portable.ptd").read_bytes()
+    swapped = data.replace(b"0.weight", b"?.weight").replace(b"2.weight", b"0.weight").replace(b"?.weight", b"2.weight")
+    (tmp_path / "other.ptd").write_bytes(swapped)
+    with pytest.raises(devfw.ProgramError, match=r"3,072 bytes in the \.ptd file, but 2,048"):
+        load(pte("external_portable"), tmp_path / "other.ptd")
+
+
 def test_an_unrelated_ptd_beside_a_program_is_not_opened(tmp_path):
     (tmp_path / "model.ptd").write_text("something else")
     assert devfw.Program.read(shutil.copy(pte("mlp_portable"), tmp_path / "model.pte")).weights

@@ -61,9 +61,10 @@ class Frame:
         builder = self._builder
         builder.check_size(value, tensor.sizes, dynamic=tensor.dynamic)
         shape = builder.node(value).shape
-        if len(shape) != len(tensor.sizes) and tensor.dynamic:
+        varies = tensor.dynamic and tensor.size > 1
+        if len(shape) != len(tensor.sizes) and varies:
             raise ProgramError(f"the file is damaged: {builder.label} gives a tensor of the wrong rank")
-        if shape != tensor.sizes and not tensor.dynamic:
+        if shape != tensor.sizes and not varies:
             value = builder.reshape(value, tensor.sizes)
         value = builder.cast(value, tensor.dtype)
         if tensor.device != "cpu:0" and not builder.is_newest(value):

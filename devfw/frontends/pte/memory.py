@@ -127,12 +127,21 @@ class Memory:
 
     def _constant(self, tensor: Tensor) -> Argument:
         if tensor.external:
-            return self._builder.weight(tensor.name, tensor.array(self._container.named(tensor.name)))
+            return self._builder.weight(tensor.name, self._external(tensor))
         return self._builder.weight(tensor.data_index, tensor.array(self._container.constant(tensor.data_index)))
+
+    def _external(self, tensor: Tensor) -> Array:
+        data, length = self._container.named(tensor.name), tensor.size * tensor.dtype.itemsize
+        if len(data) != length:
+            raise ProgramError(
+                f"the weight {tensor.name!r} has {len(data):,} bytes in the .ptd file, but {length:,} in the program. "
+                "Use the .ptd files that were exported with it"
+            )
+        return tensor.array(data)
 
     def _first_value(self, tensor: Tensor) -> Array | None:
         if tensor.external:
-            return tensor.array(self._container.named(tensor.name))
+            return self._external(tensor)
         if tensor.data_index:
             return tensor.array(self._container.first_value(tensor.data_segment, tensor.data_index))
         return None
