@@ -22,12 +22,13 @@ install_vulkan_from_conda_forge() {
         [ "$(uname -s)" = Linux ] || return 1
         echo "Installing a software Vulkan driver into .tools/vulkan"
         "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
-            mesa-lavapipe libvulkan-loader vulkan-validation-layers >/dev/null || return 1
+            mesa-lavapipe libvulkan-loader vulkan-validation-layers flatbuffers >/dev/null || return 1
         # As little as possible goes on the library path. The layer needs a newer C++ runtime than numpy may load.
         mkdir "$prefix/loader"
         ln -s "$prefix"/lib/{libvulkan.so.1,libVkLayer_khronos_validation.so,libstdc++.so.6} "$prefix/loader"
     fi
     export LD_LIBRARY_PATH="$prefix/loader${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+    export PATH="$PATH:$prefix/bin"  # For flatc, which holds the .dfw writer to its schema.
     export VK_ADD_LAYER_PATH="$prefix/share/vulkan/explicit_layer.d"
     VK_DRIVER_FILES=$(echo "$prefix"/share/vulkan/icd.d/lvp_icd*.json)
     export VK_DRIVER_FILES
@@ -37,7 +38,7 @@ install_vulkan_from_apt() {
     command -v apt-get >/dev/null && [ "$(id -u)" = 0 ] || return 1
     echo "Installing a software Vulkan driver with apt-get"
     apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-        libvulkan1 mesa-vulkan-drivers vulkan-validationlayers >/dev/null
+        libvulkan1 mesa-vulkan-drivers vulkan-validationlayers flatbuffers-compiler >/dev/null
 }
 
 if [ "${CI:-}" = true ] || ! vulkan_exists; then
