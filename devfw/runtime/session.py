@@ -59,19 +59,22 @@ class Session:
 
     def add_plan(self, cache: OrderedDict[Hashable, P], key: Hashable, make: Callable[[], P]) -> P:
         # A store's entries last while a handle uses them, so evict after making, and always spare the newest plan.
-        try:
-            plan = make()
-        except OutOfMemory:
-            if all(len(other) <= 1 for other in self._caches):
-                raise
-            _log.info("out of memory: dropping the plans for other shapes, and trying again")
-            for other in self._caches:
-                _trim(other, 1)
-            plan = make()
-        cache[key] = plan
+        plan = cache[key] = self._made_with_room(make)
         _trim(cache, MAX_PLANS)
         self._close_at_exit()
         return plan
+
+    def _made_with_room(self, make: Callable[[], P]) -> P:
+        try:
+            return make()
+        except OutOfMemory:
+            if all(len(cache) <= 1 for cache in self._caches):
+                raise
+        # Outside the handler, where the traceback has let go of what the first attempt allocated.
+        _log.info("out of memory: dropping the plans for other shapes, and trying again")
+        for cache in self._caches:
+            _trim(cache, 1)
+        return make()
 
     def _close_at_exit(self) -> None:
         with _open_lock:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import weakref
 
 import numpy as np
 import pydantic
@@ -126,12 +127,34 @@ def test_a_fault_at_a_new_shape_leaves_the_old_ones(register):
     assert model(rows(5)).shape == (5, 4)
 
 
+class Block:
+    pass
+
+
 class Cramped(FourHooks):
+    """Has room for five blocks. A plan takes two, and a failed `init` holds one for as long as its frame lives."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.held = weakref.WeakSet(), {}
+
     @devfw.hookimpl
     def init(self, graph, target):
-        if len(self.live) == 3:
-            raise devfw.OutOfMemory("room for three plans")
-        return super().init(graph, target)
+        taken = []
+        while len(taken) < 2:
+            if len(self.blocks) == 5:
+                raise devfw.OutOfMemory("the device is full")
+            taken.append(Block())
+            self.blocks.add(taken[-1])
+        assert len(self.blocks) == 2 * len(self.held) + 2, "a failed attempt still holds memory"
+        handle = super().init(graph, target)
+        self.held[handle] = taken
+        return handle
+
+    @devfw.hookimpl
+    def destroy(self, handle):
+        super().destroy(handle)
+        del self.held[handle]
 
 
 def test_plans_for_other_shapes_make_room(register):
