@@ -2,24 +2,20 @@
 
 import argparse
 import fnmatch
-import functools
 import gc
-import multiprocessing
-import multiprocessing.connection
 import pickle
-import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import devfw
-from scripts.opinfo import report, samples
+from scripts.opinfo import report, samples, workers
 
-_SECONDS_A_TASK = 300
+_TASKS_A_LINE = 100
 
 
 def _options() -> argparse.Namespace:
@@ -36,36 +32,10 @@ def _options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _run_child(task: Callable[[], Any], answer: multiprocessing.connection.Connection) -> None:
-    signal.alarm(_SECONDS_A_TASK)
-    answer.send(task())
-
-
-def _isolated(tasks: Mapping[Any, Callable[[], Any]], workers: int) -> Iterator[tuple[Any, Any]]:
-    """Each task's result, from a process of its own, so that a driver's crash costs one entry."""
-    context, waiting = multiprocessing.get_context("fork"), list(reversed(tasks.items()))
-    running: dict[Any, tuple[Any, Any]] = {}
-    while waiting or running:
-        while waiting and len(running) < workers:
-            key, task = waiting.pop()
-            receiver, sender = context.Pipe(duplex=False)
-            running[receiver] = key, context.Process(target=_run_child, args=(task, sender))
-            running[receiver][1].start()
-            sender.close()
-        for receiver in multiprocessing.connection.wait(running):
-            key, process = running.pop(receiver)
-            try:
-                result = receiver.recv()
-            except EOFError:
-                process.join()
-                result = "crash", f"the process ended with status {process.exitcode}"
-            process.join()
-            yield key, result
-
-
-def _export(name: str, path: Path, options: argparse.Namespace) -> None:
+def _export(name: str, path: Path, options: argparse.Namespace) -> tuple[str, str]:
     exported = samples.exported_samples(name, getattr(torch, options.dtype), options.samples, options.seed)
     path.write_bytes(pickle.dumps(exported))
+    return "exported", ""
 
 
 def _judge(name: str, path: Path, device: str) -> tuple[str, str]:
@@ -78,23 +48,24 @@ def _describe(device: str) -> str:
     return str(devfw.Target.from_device(device).attrs.get("name", device))
 
 
+def _run(what: str, tasks: list[Callable[[], tuple[str, str]]], count: int) -> Iterator[tuple[int, tuple[str, str]]]:
+    for done, outcome in enumerate(workers.outcomes(tasks, count), 1):
+        if done % _TASKS_A_LINE == 0:
+            print(f"{what} {done} of {len(tasks)}", file=sys.stderr, flush=True)
+        yield outcome
+
+
 def _survey(options: argparse.Namespace, folder: Path) -> report.Results:
     names = samples.names_with(getattr(torch, options.dtype))
     names = [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.only)]
     paths = {name: folder / f"{name}-{options.dtype}-{options.samples}-{options.seed}.pickle" for name in names}
-    exports = {
-        name: functools.partial(_export, name, path, options) for name, path in paths.items() if not path.exists()
-    }
-    for done, _ in enumerate(_isolated(exports, options.workers), 1):
-        if sys.stderr.isatty():
-            print(f"exported {done} of {len(exports)}", end="\r", file=sys.stderr)
-    runs = {
-        (name, device): functools.partial(_judge, name, path, device)
-        for name, path in paths.items()
-        for device in options.devices
-    }
+    missing = [name for name in names if not paths[name].exists()]
+    list(_run("exported", [partial(_export, name, paths[name], options) for name in missing], options.workers))
+    runs = [(name, device) for device in options.devices for name in names]
+    tasks = [partial(_judge, name, paths[name], device) for name, device in runs]
     results: dict[str, dict[str, tuple[str, str]]] = {name: {} for name in names}
-    for (name, device), (verdict, reason) in _isolated(runs, options.workers):
+    for position, (verdict, reason) in _run("ran", tasks, options.workers):
+        name, device = runs[position]
         results[name][device] = verdict, reason
         if verdict in samples.FAULTS or (options.verbose and verdict != "device"):
             print(f"{verdict}: {name} on {device}: {' '.join(reason.split())[:600]}", flush=True)
