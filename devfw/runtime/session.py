@@ -50,7 +50,10 @@ class Session:
     def reset(self) -> None:
         with self.lock:
             # Backends only borrow their inputs, so the program's own arrays are safe to start from.
-            self.state.update({name: tensors.plain(array) for name, array in self.program.state.items()})
+            try:
+                self.state.update({name: tensors.plain(array) for name, array in self.program.state.items()})
+            except MemoryError as error:
+                raise OutOfMemory(f"the host cannot hold the model's state: {error}") from error
 
     def new_cache(self) -> OrderedDict[Hashable, Any]:
         """A place for the plans of one stage, least recently used first."""
