@@ -86,6 +86,11 @@ def attention(queries, keys, depth, mask=None, limits=None, dtype=FLOAT32):
     return make
 
 
+def group_norm(m):
+    groups = ops.reshape(ops.permute(m.input(2, 35, 36), (0, 2, 1)), (2, 3, -1))
+    return ops.permute(ops.reshape(ops.norm(groups, 1e-5, center=True), (2, 36, 35)), (0, 2, 1)) * m.weight(36)
+
+
 CASES = {
     "matmul-ragged": linear(37, 45, 53),
     "matmul-narrow": linear(20, 9, 3),
@@ -120,6 +125,7 @@ CASES = {
     "mean-of-image": lambda m: ops.reduce(m.input(3, 30, 30, 43), "sum", (1, 2)),
     "softmax": lambda m: ops.softmax(m.input(90, 301) * 3.0, -1),
     "norm": lambda m: ops.norm(m.input(70, 531) + 5.0, 1e-5, center=True) * m.weight(531),
+    "group-norm": group_norm,
     "pool": lambda m: ops.pool(m.input(2, 21, 23, 19), "max", (3, 3), (2, 2), [(1, 1)] * 2, (1, 1)),
     "transpose": lambda m: ops.permute(m.input(3, 131, 277), (0, 2, 1)) + 1.0,
     "channels-last": lambda m: ops.permute(m.input(2, 3, 70, 71), (0, 2, 3, 1)),

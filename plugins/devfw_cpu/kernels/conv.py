@@ -44,7 +44,7 @@ def _generate_indirect(build: Build) -> None:
     weights = gemm.packed_weights(build, Filters(build.isa, groups)) or gemm.pack_each_run(build, sizes, in_weight)
     fill = partial(_fill_table, image, axes, node.shape[0], depth)
     build.step()
-    gemm.multiply(build, sizes, Dense(build.isa, node.dtype, 1), weights, fill, in_result)
+    gemm.Gemm(build, sizes, Dense(build.isa, node.dtype, 1), weights, in_result).write(fill)
 
 
 def _fill_table(

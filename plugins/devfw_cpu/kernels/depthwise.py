@@ -89,7 +89,7 @@ class _Depthwise:
                 finish(code, self._build.kernel.writes, at, total.value)
 
     def _prefetch_next_tile(self, row: Pointer, channel: Value) -> None:
-        """A tile leaps from pixel to pixel, which the processor cannot foresee. Each turn asks for its share in order."""
+        """A tile leaps from pixel to pixel, which the processor cannot foresee. Each turn fetches a share."""
         channels, source = self._grid[2], self._build.anchor.inputs[0]
         if self._image.strides[-1] == channels and source.nbytes > self._build.machine.l2_bytes:
             advance = self._pixels * self._last.stride

@@ -129,116 +129,127 @@ def write_sums(build: Build, sums: Pointer, stride: Index, block: Sequence[Span]
         finish(code, build.kernel.writes, locate(batch.start, row, column, lanes), total)
 
 
-def _finishes_in_registers(build: Build, sizes: Sizes, blocks: Blocks, width: int) -> bool:
-    """Whether to write the tile out inside this step, with its epilogue.
-
-    In a shallow product, that hides the traffic of the result behind the arithmetic. It takes longer to compile, and
-    the last tile repeats some rows.
-    """
-    depth, tile = sizes.taps * sizes.depth, build.isa.tile_rows
-    whole = (blocks.taps, blocks.depth) == (sizes.taps, sizes.depth) and sizes.columns % width == 0
-    pays = depth <= _SHALLOW and -sizes.rows % tile * depth < _SPILL_COST * sizes.rows
-    return whole and pays and sizes.rows >= tile and math.prod(sizes) >= _LARGE and is_cheap(build.kernel.writes)
-
-
-def _finish_tiles(build: Build, product: Product, corner: tuple[Index, Index, Value], locate: Locate) -> None:
-    code, (batch, top, column), isa = build.steps[-1], corner, build.isa
-    tiles, lanes = Tiles(code, product, isa.tile_vectors), isa.lanes(product.panel.dtype)
-    with code.loop(0, product.rows, isa.tile_rows) as count:
-        first = count.at_most(product.rows - isa.tile_rows)
-        rows = [top + first + row for row in range(isa.tile_rows)]
-        for row in rows:
-            prefetch(code, build.kernel.writes, locate(batch, row, column, lanes * isa.tile_vectors))
-        sums = tiles.zeros(isa.tile_rows)
-        tiles.add_to(sums, first)
-        for number, row in enumerate(rows):
-            line = concatenate([total.value for total in sums[number * isa.tile_vectors :][: isa.tile_vectors]])
-            finish(code, build.kernel.writes, locate(batch, row, column, line.lanes), line)
-
-
 def panel_routine(code: Step, dtype: DType, columns: int, column: Value) -> Value:
     """The microkernel for the panel that starts at `column`. The last may need fewer vectors."""
     isa, width = code.isa, code.isa.panel_width(dtype)
     last = ceil_div((columns - 1) % width + 1, isa.lanes(dtype))
-    whole, partial = (isa.tile_vectors if columns > width else last), last
-    routines = [code.routine(microkernel(isa, dtype, vectors)) for vectors in (whole, partial)]
+    others = isa.tile_vectors if columns > width else last
+    routines = [code.routine(microkernel(isa, dtype, vectors)) for vectors in (others, last)]
     return (column + width < code.size(columns)).select(*routines)
 
 
-def multiply(build: Build, sizes: Sizes, form: Format, weights: Weights, fill: FillTable, locate: Locate) -> None:
-    """Write the product into the last step."""
-    code, dtype, blocks = build.steps[-1], form.dtype, choose_blocks(sizes, form, build.machine)
-    width, grid = code.isa.panel_width(dtype), (sizes.batches, sizes.rows, sizes.columns)
-    batch, rows, columns = code.divide(grid, (1, blocks.rows, blocks.columns))
-    if in_registers := _finishes_in_registers(build, sizes, blocks, width):
-        rows = Span(code.index(rows.start).at_most(code.size(sizes.rows - code.isa.tile_rows)), rows.stop)
-    table = code.scratch(ADDRESS, blocks.rows * sizes.taps)
-    sums, sums_stride = code.scratch(dtype, blocks.rows * blocks.columns), code.size(blocks.columns)
-    left = fill(code, table, code.index(batch.start), rows)
+class Gemm:
+    """Writes a product into the last step. A task takes a block of rows by a few panels."""
 
-    taps, depth, tap_block, depth_block = map(code.size, (sizes.taps, sizes.depth, blocks.taps, blocks.depth))
-    panel_bytes = sizes.taps * sizes.depth * form.chunk_bytes // form.group
-    matrix = weights(code) + batch.start * code.size(ceil_div(sizes.columns, width) * panel_bytes)
-    next_panel = code.size(panel_bytes)
-    with code.loop(0, taps, tap_block) as tap, code.loop(0, depth, depth_block) as k:
-        tap_count, k_count = (taps - tap).at_most(tap_block), (depth - k).at_most(depth_block)
-        start, extent = (_bytes(form, count) for count in (tap * depth + k, tap_count * k_count))
-        with code.loop(*columns, width) as column:
-            # After the last panel come the next block of k, then most likely the next task, and at the end nothing:
-            # prefetching a page that is not mapped is very slow.
-            deeper, beyond = start + extent < next_panel, column + width < code.size(sizes.columns)
-            ends, home = column + width >= columns.stop, column // width * next_panel
-            restart = deeper.select(
-                code.index(columns.start) // width * next_panel + start + extent, beyond.select(home + next_panel, 0)
-            )
-            panel, upcoming = matrix + (home + start), matrix + ends.select(restart, home + start + next_panel)
-            product = Product(
-                table=table + tap,
-                table_stride=taps,
-                rows=rows.stop - rows.start,
-                taps=tap_count,
-                offset=k,
-                depth=k_count,
-                panel=_expanded(code, form, panel, k_count, blocks.depth),
-                sums=sums + (column - columns.start),
-                sums_stride=sums_stride,
-                accumulate=start,
-            )
-            if (
-                left
-                and _weights_stay(sizes, dtype, build.machine)
-                and sizes.rows * sizes.depth * dtype.itemsize > build.machine.l2_bytes
-            ):
-                product = product.fetching_one(*_share_of_next_rows(code, left, sizes, rows, column))
-            else:
-                product = product.fetching_one(upcoming, extent)
-            if in_registers:
-                product = product._replace(taps=sizes.taps, table_stride=sizes.taps, offset=0)
-                _finish_tiles(build, product, (batch.start, rows.start, column), locate)
-            else:
-                code.call(panel_routine(code, dtype, sizes.columns, column), *product)
-    if not in_registers:
-        write_sums(build, sums, sums_stride, (batch, rows, columns), sizes, locate)
+    def __init__(self, build: Build, sizes: Sizes, form: Format, weights: Weights, locate: Locate) -> None:
+        self._build, self._sizes, self._form, self._locate = build, sizes, form, locate
+        self._code = code = build.steps[-1]
+        self._blocks = blocks = choose_blocks(sizes, form, build.machine)
+        self._width = code.isa.panel_width(form.dtype)
+        grid = (sizes.batches, sizes.rows, sizes.columns)
+        self._batch, self._rows, self._columns = code.divide(grid, (1, blocks.rows, blocks.columns))
+        self._in_registers = self._finishes_in_registers()
+        if self._in_registers:  # The last block steps back until it holds a whole tile.
+            last_start = code.size(sizes.rows - code.isa.tile_rows)
+            self._rows = Span(code.index(self._rows.start).at_most(last_start), self._rows.stop)
+        panel_bytes = sizes.taps * sizes.depth * form.chunk_bytes // form.group
+        self._panel_bytes = code.size(panel_bytes)
+        self._matrix = weights(code) + self._batch.start * code.size(ceil_div(sizes.columns, self._width) * panel_bytes)
 
+    def _finishes_in_registers(self) -> bool:
+        """Whether to write the tile out inside this step, with its epilogue.
 
-def _share_of_next_rows(code: Step, left: Pointer, sizes: Sizes, rows: Span, column: Value) -> tuple[Pointer, Value]:
-    """The part of the next task's rows that the panel at `column` should prefetch, and its bytes."""
-    width, count = code.isa.panel_width(left.dtype), rows.stop - rows.start
-    share = count * code.size(sizes.depth // ceil_div(sizes.columns, width))
-    first = code.index(rows.stop).at_most(code.size(sizes.rows) - count)
-    return left + (first * code.size(sizes.depth) + column // width * share), share * left.dtype.itemsize
+        In a shallow product, that hides the traffic of the result behind the arithmetic. It takes longer to compile,
+        and the last tile repeats some rows.
+        """
+        sizes, blocks, tile = self._sizes, self._blocks, self._code.isa.tile_rows
+        depth, repeated = sizes.taps * sizes.depth, -sizes.rows % tile
+        fits = (blocks.taps, blocks.depth) == (sizes.taps, sizes.depth) and sizes.columns % self._width == 0
+        pays = depth <= _SHALLOW and repeated * depth < _SPILL_COST * sizes.rows and math.prod(sizes) >= _LARGE
+        return fits and pays and sizes.rows >= tile and is_cheap(self._build.kernel.writes)
 
+    def write(self, fill: FillTable) -> None:
+        code, sizes, blocks, dtype = self._code, self._sizes, self._blocks, self._form.dtype
+        table = code.scratch(ADDRESS, blocks.rows * sizes.taps)
+        sums, sums_stride = code.scratch(dtype, blocks.rows * blocks.columns), code.size(blocks.columns)
+        left = fill(code, table, code.index(self._batch.start), self._rows)
+        taps, depth, tap_block, depth_block = map(code.size, (sizes.taps, sizes.depth, blocks.taps, blocks.depth))
+        with code.loop(0, taps, tap_block) as tap, code.loop(0, depth, depth_block) as k:
+            tap_count, k_count = (taps - tap).at_most(tap_block), (depth - k).at_most(depth_block)
+            start, extent = self._bytes(tap * depth + k), self._bytes(tap_count * k_count)
+            with code.loop(*self._columns, self._width) as column:
+                product = Product(
+                    table=table + tap,
+                    table_stride=taps,
+                    rows=self._rows.stop - self._rows.start,
+                    taps=tap_count,
+                    offset=k,
+                    depth=k_count,
+                    panel=self._expanded(self._matrix + (self._panel_start(column) + start), k_count),
+                    sums=sums + (column - self._columns.start),
+                    sums_stride=sums_stride,
+                    accumulate=start,
+                )
+                if left and self._streams_rows():
+                    product = product.fetching_one(*self._share_of_next_rows(left, column))
+                else:
+                    product = product.fetching_one(self._next_panel(column, start, extent), extent)
+                if self._in_registers:
+                    self._finish_tiles(product._replace(taps=sizes.taps, table_stride=sizes.taps, offset=0), column)
+                else:
+                    code.call(panel_routine(code, dtype, sizes.columns, column), *product)
+        if not self._in_registers:
+            write_sums(self._build, sums, sums_stride, (self._batch, self._rows, self._columns), sizes, self._locate)
 
-def _bytes(form: Format, depth: Value) -> Value:
-    """The size of `depth` steps of a panel."""
-    return (
-        depth * (form.chunk_bytes // form.group) if isinstance(form, Dense) else depth // form.group * form.chunk_bytes
-    )
+    def _finish_tiles(self, product: Product, column: Value) -> None:
+        code, isa, writes = self._code, self._code.isa, self._build.kernel.writes
+        tiles = Tiles(code, product, isa.tile_vectors)
+        with code.loop(0, product.rows, isa.tile_rows) as count:
+            first = count.at_most(product.rows - isa.tile_rows)
+            rows = (self._rows.start + first + row for row in range(isa.tile_rows))
+            cursors = [self._locate(self._batch.start, row, column, self._width) for row in rows]
+            for at in cursors:
+                prefetch(code, writes, at)
+            sums = tiles.zeros(isa.tile_rows)
+            tiles.add_to(sums, first)
+            for row, at in enumerate(cursors):
+                line = sums[row * isa.tile_vectors : (row + 1) * isa.tile_vectors]
+                finish(code, writes, at, concatenate([total.value for total in line]))
 
+    def _bytes(self, depth: Value) -> Value:
+        """The size of `depth` steps of a panel."""
+        return depth // self._form.group * self._form.chunk_bytes
 
-def _expanded(code: Step, form: Format, panel: Pointer, depth: Value, most: int) -> Pointer:
-    if isinstance(form, Dense) and form.stored == form.dtype:
-        return panel.to(form.dtype)
-    room = code.scratch(form.dtype, most * code.isa.panel_width(form.dtype))
-    code.call(code.routine(decoding.expander(form)), panel, depth // form.group, room)
-    return room
+    def _panel_start(self, column: Index) -> Value:
+        return self._code.index(column) // self._width * self._panel_bytes
+
+    def _expanded(self, panel: Pointer, depth: Value) -> Pointer:
+        code, form = self._code, self._form
+        if isinstance(form, Dense) and form.stored == form.dtype:
+            return panel.to(form.dtype)
+        room = code.scratch(form.dtype, self._blocks.depth * self._width)
+        code.call(code.routine(decoding.expander(form)), panel, depth // form.group, room)
+        return room
+
+    def _next_panel(self, column: Value, start: Value, extent: Value) -> Pointer:
+        """After a task's last panel come its next block of k, and then most likely the next task.
+
+        This never points past the matrix, because prefetching a page that is not mapped is very slow.
+        """
+        following = column + self._width
+        beside = self._panel_start(column) + self._panel_bytes
+        deeper = self._panel_start(self._columns.start) + start + extent
+        next_task = (following < self._code.size(self._sizes.columns)).select(beside, 0)
+        restart = (start + extent < self._panel_bytes).select(deeper, next_task)
+        return self._matrix + (following < self._columns.stop).select(beside + start, restart)
+
+    def _streams_rows(self) -> bool:
+        sizes, dtype, machine = self._sizes, self._form.dtype, self._build.machine
+        return _weights_stay(sizes, dtype, machine) and sizes.rows * sizes.depth * dtype.itemsize > machine.l2_bytes
+
+    def _share_of_next_rows(self, left: Pointer, column: Value) -> tuple[Pointer, Value]:
+        """The part of the next task's rows that the panel at `column` should prefetch, and its bytes."""
+        code, sizes, count = self._code, self._sizes, self._rows.stop - self._rows.start
+        share = count * code.size(sizes.depth // ceil_div(sizes.columns, self._width))
+        first = code.index(self._rows.stop).at_most(code.size(sizes.rows) - count)
+        return left + (first * code.size(sizes.depth) + column // self._width * share), share * left.dtype.itemsize

@@ -45,7 +45,7 @@ def generate_matmul(build: Build) -> None:
     declined = strassen.Strassen(build, sizes, weights, in_result).write() if tries_strassen else None
     code = build.step()
     with code.when(declined(code)) if declined else nullcontext():
-        gemm.multiply(build, sizes, form, weights, fill, in_result)
+        gemm.Gemm(build, sizes, form, weights, in_result).write(fill)
 
 
 def has_whole_rows(left: Node, operand: Expr) -> bool:
