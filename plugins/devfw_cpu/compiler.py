@@ -1,7 +1,7 @@
 """From a fused kernel to machine code and its parameters. Kernels that differ only in their buffers share both."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import NamedTuple
 
 from devfw.fusion import Buffer, Expr, Kernel, Policy, Write
@@ -63,7 +63,10 @@ class Compiled(NamedTuple):
     workspaces: list[tuple[DType, int]]
 
 
-_compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
+@lru_cache(_KEPT_KERNELS)
+def _shelf(signature: Hashable) -> list[Compiled]:
+    """Where the code for a signature is kept, once there is some."""
+    return []
 
 
 def buffers_of(kernel: Kernel) -> list[Buffer]:
@@ -93,15 +96,10 @@ def _signature(kernel: Kernel, buffers: list[Buffer], machine: Machine) -> Hasha
 
 def compile_kernel(kernel: Kernel, machine: Machine) -> Compiled:
     buffers = buffers_of(kernel)
-    signature = _signature(kernel, buffers, machine)
-    # Taking an entry out and putting it back keeps the order of use, and needs no lock.
-    compiled = _compiled.pop(signature, None)
-    if compiled is None:
+    shelf = _shelf(_signature(kernel, buffers, machine))
+    if not shelf:
         build = Build(kernel, buffers, machine)
         GENERATORS[kernel.op](build)
         steps = [CompiledStep(jit.load(step), step.parameters, step.tasks, step.scratch_bytes) for step in build.steps]
-        compiled = Compiled(steps, [(buffer.dtype, buffer.size) for buffer in build.buffers[len(buffers) :]])
-    _compiled[signature] = compiled
-    if len(_compiled) > _KEPT_KERNELS:
-        _compiled.popitem(last=False)
-    return compiled
+        shelf.append(Compiled(steps, [(buffer.dtype, buffer.size) for buffer in build.buffers[len(buffers) :]]))
+    return shelf[0]

@@ -17,10 +17,10 @@ from devfw.store import DeviceTensor, Store
 from devfw_cpu import memory
 from devfw_cpu.codegen.jit import Routine
 from devfw_cpu.compiler import CompiledStep, CpuPolicy, buffers_of, compile_kernel
-from devfw_cpu.folding import fold_scale
 from devfw_cpu.host import Machine
 from devfw_cpu.kernels.step import Address, Fault, FaultCell, Packing, Parameter
 from devfw_cpu.pool import Call, Job
+from devfw_cpu.rewrites import fold_scale, sum_single_columns
 
 
 class StateTensor(DeviceTensor):
@@ -76,7 +76,7 @@ def _phases(levels: list[list[Kernel]], machine: Machine) -> list[list[Placed]]:
 
 class Plan:
     def __init__(self, graph: Graph, machine: Machine, device: Device, store: Store, *, fuse: bool) -> None:
-        schedule = fusion.schedule(graph, CpuPolicy(fusion=fuse))
+        schedule = fusion.schedule(sum_single_columns(graph), CpuPolicy(fusion=fuse))
         self._device, self._store, self._slabs = device, store, memory.Slabs()
         self._inputs, self._outputs = schedule.inputs, list(zip(schedule.outputs, graph.outputs, strict=True))
         self.phases = _phases(_state_last(schedule.levels), machine)

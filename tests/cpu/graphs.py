@@ -101,6 +101,7 @@ CASES = {
     "matmul-float64": linear(17, 33, 21, FLOAT64),
     "matmul-float16": linear(19, 1030, 41, FLOAT16),
     "matmul-two-activations": lambda m: ops.matmul(m.input(3, 40, 50), ops.permute(m.input(3, 70, 50), (0, 2, 1))),
+    "matmul-one-column": lambda m: ops.matmul(m.input(2, 3, 40001), m.input(2, 40001, 1)),
     "matvec": linear(1, 300, 1000),
     "matvec-bfloat16": linear(3, 129, 75, BFLOAT16),
     "matvec-int4": quantized(1, 256, 100, 4, 32),

@@ -9,7 +9,7 @@ from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
 from devfw_cpu.kernels.panels import Codes, Format
 from devfw_cpu.memory import CACHE_LINE
 
-_PREFETCH_BYTES = 1024  # About what memory delivers to one core within its latency.
+_PREFETCH_BYTES = 2048  # A little more than memory delivers to one core within its latency.
 _SUMS_IN_FLIGHT = 8  # Two multiply-add units, each with a latency of four.
 
 

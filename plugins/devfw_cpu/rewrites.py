@@ -1,10 +1,25 @@
-"""Moving a product's scale for each output channel, such as a batch norm's, into its weight."""
+"""Changes to a graph or a kernel that suit this backend alone."""
 
 import dataclasses
 
 from devfw.fusion import Buffer, Expr, Kernel, Layout, load, quantized, walk
-from devfw.ir import Constant, Node, ops
+from devfw.ir import Constant, Graph, Node, ops
 from devfw.ir.dtypes import FLOAT32
+
+
+def sum_single_columns(graph: Graph) -> Graph:
+    """Make a product with one column a sum along rows. As a panel, that column would leave the other lanes idle."""
+
+    def is_single(node: Node) -> bool:
+        return node.op == "matmul" and node.shape[-1] == 1
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if not is_single(node):
+            return ops.rebuild(node, inputs)
+        left, right = map(ops.widen, inputs)
+        return ops.reduce(left * ops.move_axis(right, -1, -2), "sum", [-1], keep=True)
+
+    return graph.rewrite(rule) if any(map(is_single, graph.nodes)) else graph
 
 
 def _channel_scale(factor: Expr, anchor: Node) -> Constant | None:
@@ -16,7 +31,7 @@ def _channel_scale(factor: Expr, anchor: Node) -> Constant | None:
 
 
 def fold_scale(kernel: Kernel) -> Kernel:
-    """`kernel`, less one multiplication for each result if its epilogue starts with such a scale."""
+    """Move a scale for each output channel, such as a batch norm's, from a product's epilogue into its weight."""
     anchor = kernel.anchor
     if anchor is None or anchor.op not in ("conv", "matmul"):
         return kernel
