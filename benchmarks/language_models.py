@@ -13,6 +13,8 @@ SHAPES = {"135M": (576, 1536, 30, 9, 3), "1.7B": (2048, 8192, 24, 32, 32)}
 
 _GROUP = 32
 _SHIFT = 1009 * _GROUP
+# With equal gains, attention averages the text away, and the model repeats one token, which would check nothing.
+_NORM_GAINS = {"input_layernorm": 0.5, "post_attention_layernorm": 2.0, "norm": 1.0}
 _GGUF_NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -48,7 +50,9 @@ def random_model(shape: str, dtype: torch.dtype) -> transformers.PreTrainedModel
     values = torch.from_numpy(_random_values(max(size.numel() for size in sizes.values()) + _SHIFT * len(sizes)))
     values = values.to(dtype)
     weights = {
-        name: values[index * _SHIFT :][: size.numel()].view(size) if len(size) > 1 else torch.ones(size, dtype=dtype)
+        name: values[index * _SHIFT :][: size.numel()].view(size)
+        if len(size) > 1
+        else torch.full(size, _NORM_GAINS[name.split(".")[-2]], dtype=dtype)
         for index, (name, size) in enumerate(sizes.items())
     }
     model.load_state_dict(weights, strict=False, assign=True)

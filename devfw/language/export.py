@@ -42,7 +42,8 @@ class _Cache:
         # The zeros stand in for the state, which keeps the trace free of mutation and of tensors as large as a cache.
         earlier = torch.zeros(1, new.shape[1], self.context, new.shape[3], dtype=self.dtype)
         self.written.append(earlier.index_copy(2, self.positions, new.to(self.dtype)))
-        return self.written[-1].to(new.dtype)
+        # Even a cast that changes nothing would take the place of the write among the traced results.
+        return self.written[-1] if new.dtype == self.dtype else self.written[-1].to(new.dtype)
 
 
 _cache: contextvars.ContextVar[_Cache] = contextvars.ContextVar("cache")

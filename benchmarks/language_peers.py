@@ -1,0 +1,116 @@
+"""The contenders of language.py. Each is a context manager that gives a function from a prompt to one timed answer."""
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import devfw
+from devfw.language.decoder import Decoder
+from devfw.language.sampling import Sampling
+
+CONTEXT = 512
+NEW_TOKENS = 128
+_START_SECONDS = 300
+
+
+class Answer(NamedTuple):
+    """`prompt_seconds` ends with the first token, and `decode_seconds` covers all the others."""
+
+    tokens: list[int]
+    prompt_seconds: float
+    decode_seconds: float
+
+
+Contender = Callable[[list[int]], Answer]
+
+
+def _timed(tokens: Iterable[int]) -> Answer:
+    start = time.perf_counter()
+    made, times = zip(*((token, time.perf_counter()) for token in tokens), strict=True)
+    return Answer(list(made), times[0] - start, times[-1] - times[0])
+
+
+@contextlib.contextmanager
+def devfw_contender(path: Path, device: str, threads: int) -> Iterator[Contender]:
+    with devfw.load(path, device=device, precision="fp16", strict=True, options={"cpu": {"threads": threads}}) as model:
+        decoder = Decoder(model, CONTEXT, cached=True)
+        yield lambda prompt: _timed(decoder.continuation(prompt, Sampling(NEW_TOKENS)))
+
+
+@contextlib.contextmanager
+def transformers_contender(shape: str, threads: int) -> Iterator[Contender]:
+    import torch
+    import transformers
+    from language_models import random_model
+
+    torch.set_num_threads(threads)
+    model = random_model(shape, torch.float32)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # Overlapping weights would stay in the processor's cache.
+
+    def greedy(prompt: list[int]) -> Iterator[int]:
+        cache, tokens = transformers.DynamicCache(config=model.config), prompt
+        for _ in range(NEW_TOKENS):
+            logits = model(torch.tensor([tokens]), past_key_values=cache, logits_to_keep=1).logits
+            tokens = [int(logits.argmax())]
+            yield tokens[0]
+
+    with torch.inference_mode():
+        yield lambda prompt: _timed(greedy(prompt))
+
+
+def _request(port: int, path: str, body: dict | None = None) -> dict:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
+        connection.request("POST" if body else "GET", path, body and json.dumps(body))
+        response = connection.getresponse()
+        if response.status != http.HTTPStatus.OK:
+            raise ConnectionError(f"llama-server answered {response.status}: {response.read()[:300]!r}")
+        return json.load(response)
+
+
+def _wait_until_ready(server: subprocess.Popen, port: int) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(ConnectionError):
+            return bool(_request(port, "/health"))
+        time.sleep(0.1)
+    return False
+
+
+@contextlib.contextmanager
+def llama_contender(binary: Path, path: Path, device: str, threads: int) -> Iterator[Contender]:
+    """A llama-server of our own, on loopback. The times are its own, so they leave out HTTP."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # A named device makes the server fail, and not fall back to the CPU, if it has no Vulkan.
+    place = ["--device", "none"] if device == "cpu" else ["--device", "Vulkan0", "--n-gpu-layers", "999"]
+    command = [binary, "--model", path, "--host", "127.0.0.1", "--port", port, "--ctx-size", CONTEXT, *place]
+    command += ["--threads", threads, "--parallel", 1, "--cache-ram", 0, "--offline"]
+    libraries = os.pathsep.join(filter(None, [str(binary.parent), os.environ.get("LD_LIBRARY_PATH")]))
+
+    def answer(prompt: list[int]) -> Answer:
+        settings = {"temperature": 0, "top_k": 1, "ignore_eos": True, "cache_prompt": False, "return_tokens": True}
+        reply = _request(port, "/completion", {"prompt": prompt, "n_predict": NEW_TOKENS, **settings})
+        timings = reply["timings"]
+        assert timings["prompt_n"] == len(prompt), timings
+        return Answer(reply["tokens"], timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000)
+
+    with tempfile.TemporaryFile() as log:
+        environment = os.environ | {"LD_LIBRARY_PATH": libraries}
+        server = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log)
+        try:
+            if not _wait_until_ready(server, port):
+                log.seek(0)
+                raise RuntimeError(f"llama-server did not start:\n{log.read()[-2000:].decode(errors='replace')}")
+            yield answer
+        finally:
+            server.kill()
+            server.wait()
