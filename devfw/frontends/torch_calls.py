@@ -14,6 +14,7 @@ from devfw.errors import Unsupported
 from devfw.frontends.lowering import host_reason
 from devfw.frontends.table import TABLE
 from devfw.frontends.torch_functional import (
+    bound_arguments,
     inlined_body,
     is_check,
     named_arguments,
@@ -71,6 +72,16 @@ def _reads_a_mask(node: torch.fx.Node) -> bool:
     types = [index.meta["val"].dtype for index in node.args[1] if index is not None]
     lone_write = len(types) == 1 and "index_put" in str(node.target)
     return not lone_write and not {torch.bool, torch.uint8}.isdisjoint(types)
+
+
+def _is_false_bound(node: torch.fx.Node) -> bool:
+    """Export bounds the length of `masked_select` by that of its input, although the mask may broadcast it."""
+    chain = (torch.ops.aten._assert_scalar.default, operator.le, torch.ops.aten.sym_size.int)
+    for target in chain:
+        if node.target is not target or not node.all_input_nodes:
+            return False
+        node = node.all_input_nodes[0]
+    return node.target is torch.ops.aten.masked_select.default
 
 
 def _host_cause(node: torch.fx.Node) -> str | None:
@@ -133,7 +144,7 @@ class CallWriter:
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 self._values[node] = self._attribute(operator.attrgetter(node.target)(module))
-            elif node.op == "call_function" and not is_check(node.target):
+            elif node.op == "call_function" and not is_check(node.target) and not _is_false_bound(node):
                 self._values[node] = self._call(node)
         return [self._argument(result) for result in pytree.tree_leaves(module.graph.output_node().args)]
 
@@ -175,6 +186,8 @@ class CallWriter:
                 return self.write(block[0], self._argument(block[1]))
             if name == "cond":
                 return self._cond(node)
+            if name == "with_effects":
+                return self._op_with_effects(node)
             if name == "auto_functionalized":
                 return self._changing_custom_op(node)
         elif (op := f"operator.{name.removeprefix('_').removeprefix('sym_')}") in TABLE:
@@ -196,7 +209,8 @@ class CallWriter:
     def _op(self, node: torch.fx.Node) -> Any:
         op, named = table_name(node.target), named_arguments(node)
         if op.startswith(_LAYOUT_QUERIES):
-            return self.size(node.meta["val"])
+            only_bounded = all(user.target in (operator.ge, operator.le) for user in node.users)
+            return 0 if only_bounded and node.meta["val"].node.hint is None else self.size(node.meta["val"])
         outputs = tensors_of(node)
         if "pin_memory" in named and "dtype" in named and len(outputs) == 1:
             named["dtype"] = outputs[0].dtype  # A factory's default is torch's default type at the time of export.
@@ -244,9 +258,15 @@ class CallWriter:
                     raise Unsupported(f"{call.op} cannot run inside torch.cond, as {reason}: move it out of the branch")
         return self._emit_like("higher_order.cond", (predicate, *blocks), node)
 
+    def _op_with_effects(self, node: torch.fx.Node) -> Any:
+        """An op such as the check after a matrix inversion. Calls in torch keep their order, so no token is needed."""
+        _token, op, *args = node.args
+        given = self._argument(list(bound_arguments(op, args, node.kwargs).values()))
+        return None, *(self._emit_many(str(op), given, len(op._schema.returns), _label(node)) or [None])
+
     def _changing_custom_op(self, node: torch.fx.Node) -> Any:
         (op,) = node.args
-        args = [node.kwargs.get(parameter.name, parameter.default_value) for parameter in op._schema.arguments]
+        args = list(bound_arguments(op, (), node.kwargs).values())
         return self._emit_like(str(op), self._argument(args), node)
 
 

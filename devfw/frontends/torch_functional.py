@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,17 +13,20 @@ from torch._inductor import config as inductor_config
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
+from devfw.errors import Unsupported
 from devfw.frontends.table import TABLE
 
 
-def named_arguments(node: torch.fx.Node) -> dict[str, Any]:
+def bound_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of an op's call in the order of its schema, with defaults filled in."""
     return {
-        parameter.name: node.args[position]
-        if position < len(node.args)
-        else node.kwargs.get(parameter.name, parameter.default_value)
-        for position, parameter in enumerate(node.target._schema.arguments)
+        parameter.name: args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        for position, parameter in enumerate(op._schema.arguments)
     }
+
+
+def named_arguments(node: torch.fx.Node) -> dict[str, Any]:
+    return bound_arguments(node.target, node.args, node.kwargs)
 
 
 def tensors_of(node: torch.fx.Node) -> list[torch.Tensor]:
@@ -31,6 +34,8 @@ def tensors_of(node: torch.fx.Node) -> list[torch.Tensor]:
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
+    if tensor.layout != torch.strided:
+        raise Unsupported("sparse tensors are not supported: convert them with .to_dense()")
     return StorageWeakRef(tensor.untyped_storage())
 
 

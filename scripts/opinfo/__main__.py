@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -32,9 +33,19 @@ def _options() -> argparse.Namespace:
     return parser.parse_args()
 
 
+class _Pickler(pickle.Pickler):
+    """torch cannot unpickle tensors of these types, so they travel as integers of the same width."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.dtype in (torch.complex32, torch.uint64):
+            return torch.Tensor.view, (value.view(torch.int64 if value.itemsize == 8 else torch.int32), value.dtype)
+        return NotImplemented
+
+
 def _export(name: str, path: Path, options: argparse.Namespace) -> tuple[str, str]:
     exported = samples.exported_samples(name, getattr(torch, options.dtype), options.samples, options.seed)
-    path.write_bytes(pickle.dumps(exported))
+    with path.open("wb") as file:
+        _Pickler(file).dump(exported)
     return "exported", ""
 
 

@@ -1,6 +1,8 @@
 """Seeded samples of OpInfo entries, exported, and judged on a device against eager PyTorch."""
 
+import contextlib
 import functools
+import importlib
 import random
 import warnings
 from dataclasses import dataclass
@@ -38,6 +40,10 @@ class Sample:
 def entries() -> dict[str, Any]:
     from torch.testing._internal.common_methods_invocations import op_db
 
+    with contextlib.suppress(
+        ImportError
+    ):  # Custom ops that torch defines on first use, which may be in another process.
+        importlib.import_module("torch.nn.modules.linear_cross_entropy")
     return {entry.full_name: entry for entry in op_db}
 
 

@@ -218,6 +218,8 @@ FALLBACKS = {
     "custom op in place": (doubled_in_place, "custom op"),
     "random": (lambda x: x + torch.randn_like(x), "random numbers"),
     "complex": (lambda x: (torch.fft.rfft(x + 1)[..., 1:] * 2j).abs().sum(0), "complex numbers"),
+    "matrix inverse": (lambda x: torch.linalg.inv(x @ x.t() + torch.eye(3)) * 2, "no lowering"),
+    "broadcast mask": (lambda x: x[:, :1].masked_select(x[0] < 9) + 1, "depends on the data"),
     "mask": (lambda x: x[x > 0].softmax(0) * 2, "depends on the data"),
     "item": (lambda x: F.relu(x) * (x > 0).sum().item(), "depends on the data"),
 }
