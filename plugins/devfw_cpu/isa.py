@@ -19,10 +19,18 @@ class Isa:
     tile_rows: int
     tile_vectors: int
     converts_halves: bool
-    panel_lookahead: int = 0  # Bytes by which the microkernel prefetches its panel into L1, if it must.
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
+
+    @property
+    def fetch_cost(self) -> int:
+        """About how many float32 multiplications a core makes while one number arrives from beyond its own caches."""
+        return self.vector_bytes * 3 // 8
+
+    def cost_of_column(self, rows: int) -> float:
+        """Multiplying `rows` by a column of weights while prefetching the next. The two overlap, but not wholly."""
+        return max(rows, self.fetch_cost) + min(rows, self.fetch_cost) / 2
 
     def panel_width(self, dtype: DType) -> int:
         return self.tile_vectors * self.lanes(dtype)

@@ -96,7 +96,7 @@ CASES = {
     "matmul-narrow": linear(20, 9, 3),
     "matmul-deep": linear(13, 2101, 70),
     "matmul-in-registers": linear(1201, 23, 64),
-    "matmul-strassen": linear(61, 512, 576),
+    "matmul-strassen": linear(97, 384, 416),
     "matmul-strassen-deep": linear(98, 1088, 512),
     "matmul-float64": linear(17, 33, 21, FLOAT64),
     "matmul-float16": linear(19, 1030, 41, FLOAT16),

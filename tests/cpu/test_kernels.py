@@ -38,8 +38,8 @@ def check(name, path):
     graph, arrays = case(name)
     alone = plan_for(graph, path).run([fenced(array, at_end=True) for array in arrays])
     assert_close(graph, arrays, alone)
-    shared = plan_for(graph, path, threads=5).run([fenced(array, at_end=False) for array in arrays])
-    np.testing.assert_array_equal(shared[0], alone[0], "the number of threads must not change a bit")
+    shared = plan_for(graph, path, threads=4).run([fenced(array, at_end=False) for array in arrays])
+    np.testing.assert_array_equal(shared[0], alone[0], "how the work is divided must not change a bit")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -18,7 +18,7 @@ from devfw_cpu.memory import ceil_div, round_up
 DEEPEST_BLOCK = 1024  # Deeper products go in blocks, so that a panel and many rows share the L2 cache.
 _WIDEST_BLOCK = 128
 _TALLEST_BLOCK = 256
-_EDGE_COST = 6  # Fetching a block's row or column costs about as much as multiplying it by this many others.
+_EDGE_COST = 3  # Each row or column of a block costs about as much as this many more products, even from the cache.
 _ROWS_AHEAD = 2  # Of the epilogue, which prefetches what it will read and write.
 _SHALLOW = 256
 _SPILL_COST = 6  # Passing a sum through memory costs about as much as this many steps of the product.
@@ -63,7 +63,8 @@ def choose_blocks(sizes: Sizes, form: Format, machine: Machine, products: int = 
     depth = _even_block(sizes.depth, DEEPEST_BLOCK, form.group)
     taps = _even_block(sizes.taps, DEEPEST_BLOCK // sizes.depth)
     widest = _even_block(sizes.columns, _WIDEST_BLOCK // min(products, 2), width)
-    if products == 1 and _weights_stay(sizes, form.dtype, machine):
+    inner, stays = sizes.taps * sizes.depth * products, products == 1 and _weights_stay(sizes, form.dtype, machine)
+    if stays:
         # Then it is the rows and their sums that should stay in L1.
         tallest = max(4 * tile, machine.l1_bytes * 3 // 4 // ((widest + taps * depth) * itemsize))
     else:
@@ -72,10 +73,14 @@ def choose_blocks(sizes: Sizes, form: Format, machine: Machine, products: int = 
 
     def duration(block: tuple[int, int]) -> float:
         rows, columns = block
-        tasks = sizes.batches * ceil_div(sizes.rows, rows) * ceil_div(sizes.columns, columns)
-        work = (rows * columns + _EDGE_COST * (rows + columns)) * sizes.taps * sizes.depth * products
+        across, fetch = ceil_div(sizes.columns, columns), machine.isa.fetch_cost
+        turns = ceil_div(sizes.batches * ceil_div(sizes.rows, rows) * across, machine.threads)
+        column = rows if stays else machine.isa.cost_of_column(rows)
+        task = column * columns + _EDGE_COST * (rows + columns) + 4 * TASK_ELEMENTS / inner
+        # Rows arrive without a prefetch, but a thread's next task may find them in its cache.
+        kept = rows * inner * itemsize <= machine.l2_bytes * 3 // 4
         # Threads never run quite evenly, and the last task may start when the others end.
-        return (ceil_div(tasks, machine.threads) + (machine.threads > 1) / 2) * (work + 4 * TASK_ELEMENTS)
+        return (turns + (machine.threads > 1) / 4) * task + fetch * rows * (ceil_div(turns, across) if kept else turns)
 
     heights = {_even_block(sizes.rows, tallest // parts, tile) for parts in (1, 2, 3, 4, 6, 8)}
     blocks = [(rows, columns) for rows in sorted(heights) for columns in range(width, widest + 1, width)]

@@ -26,9 +26,12 @@ from devfw_cpu.kernels.step import Build, Span, Step
 from devfw_cpu.kernels.tiles import Product, Tiles, microkernel, product_function
 from devfw_cpu.memory import ceil_div, spread
 
-# In a smaller product, the extra sums cost what the eighth product would have.
-_FEWEST_ROWS = 48
-_FEWEST_VECTORS = 32  # Of `k`, and of columns.
+# Outside these bounds the extra sums and their traffic cost more than the eighth product would have. On a Xeon with
+# AVX-512 the method lost 3 to 11% on one core, and with 16 cores it lost whatever the vectors.
+_FEWEST_ROWS = 96
+_SHORTEST_SIDE = 384  # Of the weight.
+_WIDEST_VECTOR = 32
+_MOST_THREADS = 4
 _IMBALANCE = 32.0  # The most that paired rows or columns may differ in size: five of float32's 24 bits.
 _NEGLIGIBLE = 1e-4  # A weight this far below the mean counts as a zero.
 _MOST_ZEROS = 0.01
@@ -97,13 +100,12 @@ def _first_tile(isa: Isa, sign: int) -> jit.Routine:
 
 
 def applies(build: Build, sizes: gemm.Sizes, form: Format) -> bool:
-    lanes, plain = build.isa.lanes(FLOAT32), isinstance(form, Dense) and form.stored == FLOAT32
-    large = sizes.rows >= _FEWEST_ROWS and min(sizes.depth, sizes.columns) >= _FEWEST_VECTORS * lanes
-    even = (
-        sizes.columns % (2 * build.isa.panel_width(FLOAT32)) == 0
-        and sizes.depth % (2 * lanes * _depth_blocks(sizes)) == 0
-    )
-    return build.machine.strassen and plain and sizes.batches == 1 and large and even
+    machine, isa = build.machine, build.isa
+    suits = machine.strassen and machine.threads <= _MOST_THREADS and isa.vector_bytes <= _WIDEST_VECTOR
+    plain = isinstance(form, Dense) and form.stored == FLOAT32 and sizes.batches == 1
+    large = sizes.rows >= _FEWEST_ROWS and min(sizes.depth, sizes.columns) >= _SHORTEST_SIDE
+    depth_unit, column_unit = 2 * isa.lanes(FLOAT32) * _depth_blocks(sizes), 2 * isa.panel_width(FLOAT32)
+    return suits and plain and large and sizes.depth % depth_unit == sizes.columns % column_unit == 0
 
 
 def _depth_blocks(sizes: gemm.Sizes) -> int:

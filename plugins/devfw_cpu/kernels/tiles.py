@@ -142,10 +142,6 @@ class Tiles:
     def _multiply(self, sums: list[Variable], runs: list[Pointer], start: Value, k: Value, count: int) -> None:
         for ahead in range(count):
             offsets = (ahead * self._width + vector * self._lanes for vector in range(self._vectors))
-            if lookahead := self._code.isa.panel_lookahead:
-                line = (self._product.panel + (start + k * self._width) + ahead * self._width).to(UINT8)
-                for offset in range(0, self._vectors * self._code.isa.vector_bytes, CACHE_LINE):
-                    (line + lookahead + offset).prefetch()
             weights = [self._weights(start + k * self._width, offset) for offset in offsets]
             for row, run in enumerate(runs):
                 element = (run + k * self._element_stride + ahead * self._element_stride).load()

@@ -30,7 +30,6 @@ _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 _FEWEST_CHANNELS = 16  # With fewer, the transforms cost more than they save.
 _FEWEST_TILES = 9  # With fewer, fetching the larger weights does.
 _TRANSFORM_COST = 24  # Transforming a tile's input costs about as much as multiplying it by this many columns.
-_FETCH_COST = 3  # And fetching the weights, as much as multiplying them by this many tiles.
 
 
 class _Matrices(NamedTuple):
@@ -137,7 +136,8 @@ class _Winograd:
         def duration(block: tuple[int, int]) -> float:
             rows, columns = block
             tasks = ceil_div(tiles, rows) * ceil_div(self._columns, columns)
-            return ceil_div(tasks, machine.threads) * (rows * columns + _TRANSFORM_COST * rows + _FETCH_COST * columns)
+            products = machine.isa.cost_of_column(rows) * columns
+            return ceil_div(tasks, machine.threads) * (products + _TRANSFORM_COST * rows)
 
         widths = {round_up(ceil_div(self._columns, parts), self._width) for parts in range(1, machine.threads + 1)}
         return min(((rows, columns) for rows in range(min(4, most), most + 1) for columns in widths), key=duration)
