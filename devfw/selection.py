@@ -95,7 +95,8 @@ def parse_request(request: Any) -> list[Any]:
 
 def find(request: Any) -> Target:
     """The target for a device, a Target, "auto", or the first of a list that exists and is no software driver."""
-    software, problems = [], []
+    software: list[Target] = []
+    problems = []
     for entry in parse_request(request):
         try:
             target = best() if entry == AUTO else _completed(entry) if isinstance(entry, Target) else _detect(entry)
