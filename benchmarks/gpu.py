@@ -171,9 +171,10 @@ def measure_all(subjects: list[Subject], skipped: set[str], device: str) -> Iter
             far_end.close()
             workers.append((process, pipe, entries, arrays_written))
     try:
-        for _, pipe, *_ in workers:
+        for _, pipe, _, arrays_written in workers:
             with contextlib.suppress(EOFError):
                 pipe.recv()
+            arrays_written.set()  # In case their writer has died.
         for _, pipe, entries, _ in workers:
             with contextlib.suppress(OSError):
                 pipe.send("go")

@@ -8,7 +8,7 @@ _MEASURING_SECONDS = 3.0
 
 
 def median_seconds(call: Callable[[], object], *, warm_up: float = 2.0, calls: int = 60) -> float:
-    """The median of up to `calls` calls. The warm-up is by time, because a GPU takes seconds to reach its full clock."""
+    """The median of up to `calls` calls. The warm-up is by time: a GPU takes seconds to reach its full clock."""
     start = time.perf_counter()
     call()
     while time.perf_counter() - start < warm_up:

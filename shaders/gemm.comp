@@ -15,12 +15,14 @@ layout(constant_id = 6) const uint STEP_CHUNKS = 2;
 layout(constant_id = 7) const uint WORKERS_M = 1;
 layout(constant_id = 8) const uint WORKERS_N = 1;
 layout(constant_id = 9) const uint SLICES = 1;
+layout(constant_id = 10) const uint CODE_BITS = 0;  // Of quantized weights: see `unpacked`.
 layout(constant_id = 11) const uint PASSES = 1;  // The sums leave through shared memory, in this many bands of rows.
 layout(constant_id = 12) const uint SHARED_CHUNKS = 1;
 layout(constant_id = 13) const bool SPLIT = false;
 layout(constant_id = 14) const bool WHOLE_A = true;
 layout(constant_id = 15) const bool WHOLE_B = true;
 layout(constant_id = 16) const uint WINDOW_RANK = 0;  // 0 for a matmul; a 1-D convolution comes as 2-D.
+layout(constant_id = 17) const bool HALF_SCALES = false;
 
 SIZE(rows)
 SIZE(columns)
@@ -131,12 +133,22 @@ void fetch(const uint first_k, const uint end) {
     }
 }
 
+// Quantized weights are fetched as whole words, and unpacked only once they have had time to arrive.
+uvec4 unpacked(const uvec4 fetched) {
+    if (CODE_BITS == 0) return fetched;
+    const float scale = HALF_SCALES ? unpackHalf2x16(fetched.z >> fetched.w).x : uintBitsToFloat(fetched.z);
+    const vec4 low = unpack_codes(fetched.x, CODE_BITS) * scale;
+    if (CHUNK == 4) return floatBitsToUint(low);
+    const vec4 high = unpack_codes(CODE_BITS == 4 ? fetched.x >> 16 : fetched.y, CODE_BITS) * scale;
+    return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+}
+
 void publish() {
     const uint own = THREAD / STEP_CHUNKS * PITCH + THREAD % STEP_CHUNKS;
     [[unroll]] for (uint i = 0; i < A_LOADS; ++i)
         if (loads_row(i, TILE_M)) tile[own + i * LOAD_ROWS * PITCH] = a_ahead[i];
     [[unroll]] for (uint i = 0; i < B_LOADS; ++i)
-        if (loads_row(i, TILE_N)) tile[B_START + own + i * LOAD_ROWS * PITCH] = b_ahead[i];
+        if (loads_row(i, TILE_N)) tile[B_START + own + i * LOAD_ROWS * PITCH] = unpacked(b_ahead[i]);
 }
 
 // The last workgroup to finish a tile adds up the splits, always in the same order. Nobody waits for anybody.
@@ -169,17 +181,13 @@ void main() {
     locate(batch, first_m, first_n);
     clear_sums();
 
-    // The first turn only fetches. One copy of that code, not two, is less to compile and less for the GPU to wait for.
-    [[dont_unroll]] for (uint k = begin; k < end + STEP; k += STEP) {
-        if (k > begin) {
-            publish();
-            barrier();
-        }
-        if (k < end) fetch(k, end);
-        if (k > begin) {
-            multiply_step();
-            barrier();
-        }
+    fetch(begin, end);
+    [[dont_unroll]] for (uint k = begin; k < end; k += STEP) {
+        publish();
+        barrier();
+        fetch(k + STEP, end);
+        multiply_step();
+        barrier();
     }
 
     [[dont_unroll]] for (uint pass = 0; pass < PASSES; ++pass) {

@@ -1,6 +1,7 @@
 // A matrix product with few rows, at the speed at which the weights can be read.
 //
 // A team of LANES invocations walks four columns' weights together, 16 bytes a load, and unpacks them in registers.
+// While they are on their way, the workgroup computes that stretch of the rows once, into shared memory.
 #version 460
 #include "lib/prelude.glsl"
 #include "lib/epilogue.glsl"
@@ -23,7 +24,10 @@ vec4 read_raw(const uint index) { return vec4(0.0); }
 uvec4 read_weights(const uint index) { return uvec4(0); }
 float read_scale(const uint index) { return 1.0; }
 
-const uint FAN_IN = 8;
+const uint FAN_IN = 8, CHUNK_QUADS = CHUNK / 4, STRETCH = UNROLL * LANES * CHUNK;
+const uint PITCH = CHUNK_QUADS | 1;  // Odd, to keep neighbouring lanes off each other's banks.
+shared vec4 x_tile[ROWS][UNROLL * LANES * PITCH];
+shared float square_tile[ROWS][NORMALIZES ? UNROLL * LANES * PITCH : 1];
 shared vec4 partial[ROWS][THREADS];
 shared float partial_squares[ROWS][NORMALIZES ? THREADS : 1];
 
@@ -33,6 +37,20 @@ vec4 weights_at(const uvec4 chunk, const uint quad) {
     if (FORMAT == CODES4) return unpack_codes(chunk[quad / 2] >> (quad % 2 * 16), 4);
     const uvec2 words = quad == 0 ? chunk.xy : chunk.zw;
     return FORMAT == FLOAT16 ? unpack_float16(words) : unpack_bfloat16(words);
+}
+
+void stage_rows(const uint first) {
+    [[unroll]] for (uint done = 0; done < STRETCH / 4; done += THREADS) {
+        const uint quad = done + THREAD, at = quad / CHUNK_QUADS * PITCH + quad % CHUNK_QUADS;
+        [[unroll]] for (uint row = 0; row < ROWS; ++row) {
+            const uint index = min(row, rows() - 1) * depth() + min(first + quad * 4, depth() - 4);
+            const vec4 x = read_x(index), raw = read_raw(index);
+            if (quad < STRETCH / 4) {
+                x_tile[row][at] = x;
+                if (NORMALIZES) square_tile[row][at] = dot(raw, raw);
+            }
+        }
+    }
 }
 
 void main() {
@@ -45,29 +63,32 @@ void main() {
         squares[row] = 0.0;
     }
 
-    [[dont_unroll]] for (uint first = own_lane * CHUNK; first < depth(); first += UNROLL * LANES * CHUNK) {
+    [[dont_unroll]] for (uint first = 0; first < depth(); first += STRETCH) {
         uvec4 chunks[UNROLL][4];
         vec4 scales[UNROLL];
         [[unroll]] for (uint step = 0; step < UNROLL; ++step) {
-            const uint k = min(first + step * LANES * CHUNK, depth() - CHUNK);
+            const uint k = min(first + (step * LANES + own_lane) * CHUNK, depth() - CHUNK);
             [[unroll]] for (uint column = 0; column < 4; ++column) {
                 chunks[step][column] = read_weights(starts[column] + k);
                 scales[step][column] = read_scale(starts[column] + k);
             }
         }
+        if (first > 0) barrier();
+        stage_rows(first);
+        barrier();
         [[unroll]] for (uint step = 0; step < UNROLL; ++step) {
-            const uint k = first + step * LANES * CHUNK;
-            if (step > 0 && k >= depth()) continue;
+            const uint chunk = step * LANES + own_lane;
+            // Not a branch: a compiler would move the loads into it, past the barrier.
+            const bool inside = first + chunk * CHUNK < depth();
             [[unroll]] for (uint row = 0; row < ROWS; ++row) {
                 vec4 sum = vec4(0.0);
-                [[unroll]] for (uint quad = 0; quad < CHUNK / 4; ++quad) {
-                    const uint index = min(row, rows() - 1) * depth() + k + quad * 4;
-                    const vec4 x = read_x(index), raw = read_raw(index);
-                    squares[row] += dot(raw, raw);
+                [[unroll]] for (uint quad = 0; quad < CHUNK_QUADS; ++quad) {
+                    const vec4 x = x_tile[row][chunk * PITCH + quad];
+                    if (NORMALIZES && inside) squares[row] += square_tile[row][chunk * PITCH + quad];
                     [[unroll]] for (uint column = 0; column < 4; ++column)
                         sum[column] += dot(x, weights_at(chunks[step][column], quad));
                 }
-                sums[row] += sum * scales[step];
+                sums[row] += mix(vec4(0.0), sum * scales[step], bvec4(inside));
             }
         }
     }

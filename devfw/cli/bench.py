@@ -40,7 +40,7 @@ def bench(
             with devfw.compile(program, device=target, precision=precision) as ready:
                 outputs = ready(*values)
                 loading = time.perf_counter() - start
-                seconds = median_seconds(lambda: ready(*values), warm_up=warm_up)  # noqa: B023 (called at once)
+                seconds = median_seconds(lambda: ready(*values), warm_up=warm_up)
         except devfw.Error as error:
             errors.append(error)
             print(printable(f"{target!s:<{width}} failed: {error}"))

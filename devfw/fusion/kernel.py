@@ -136,7 +136,7 @@ class Kernel:
     @property
     def flops(self) -> int:
         """The multiplications and additions of a product, counted as if done the plain way."""
-        if self.anchor is None or self.op not in ("matmul", "conv", "attention"):
+        if self.anchor is None or not self.op.endswith(("matmul", "conv", "attention")):
             return 0
         first, second = self.anchor.inputs[:2]
         if self.op == "attention":

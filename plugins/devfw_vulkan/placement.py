@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from devfw import Device, Store
+from devfw import Device, OutOfMemory, Store
 from devfw.fusion import Buffer, Schedule, plan_memory
 from devfw.ir import Constant, Graph
 from devfw.ir.dtypes import Array
@@ -56,7 +56,12 @@ class Placement:
         outputs = [buffer for buffer in self._scheduled.outputs if buffer.role == "output"]
         # Mappable device memory spares a copy, but may be a window of 256 MiB that every process shares.
         direct = sum(buffer.nbytes for buffer in inputs) < min(self._limits.mappable_bytes // 256, 1 << 20)
-        self.inbox = self._place(inputs, Memory.MAPPED if direct else Memory.HOST)
+        try:
+            self.inbox = self._place(inputs, Memory.MAPPED if direct else Memory.HOST)
+        except OutOfMemory:
+            if not direct:
+                raise
+            self.inbox, direct = self._place(inputs, Memory.HOST), False
         self.outbox = self._place([*outputs, FAULT_FLAG], Memory.HOST)
         self.regions |= self.inbox | self._place([*outputs, *self._zeroed, *([] if direct else inputs)], Memory.DEVICE)
         self.regions[FAULT_FLAG] = self.outbox[FAULT_FLAG]

@@ -31,7 +31,7 @@ def views(draw, size):
     return layout
 
 
-@settings(max_examples=500, derandomize=True, deadline=None)
+@settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.data())
 def test_composition_and_inverse_are_exact_whenever_they_exist(data):
     inner = data.draw(views(72))

@@ -24,6 +24,8 @@ def matmul(a: Node, b: Node) -> Node:
     shape, dtype = (*batch, a.shape[-2], b.shape[-1]), dtypes.widened(a.dtype)
     if a.shape[-1] == 0:
         return full(shape, 0, dtype)
+    if a.shape[-1] == 1:  # An outer product, often of positions, which `precision="fp16"` must not round.
+        return widen(a) * widen(b)
     if b.op == "expand" and b.inputs[0].shape[-2:] == b.shape[-2:]:
         b = b.inputs[0]
     b = reshape(b, b.shape[-2:]) if set(b.shape[:-2]) <= {1} else expand(b, batch + b.shape[-2:])

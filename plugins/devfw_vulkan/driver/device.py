@@ -61,7 +61,7 @@ class LogicalDevice:
 
     def submit(self, info: Any, fence: Any) -> None:
         with self._queue_lock:
-            result = api.lib.vkQueueSubmit(self._queue, 1, info, fence)
+            result = vk.VK_ERROR_DEVICE_LOST if self.lost else api.lib.vkQueueSubmit(self._queue, 1, info, fence)
         if result:
             self.check(result, "vkQueueSubmit")
 

@@ -10,7 +10,7 @@ from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.kernels import gemm_tiles, windows
 from devfw_vulkan.kernels.gemm_tiles import Problem
-from devfw_vulkan.kernels.operands import load_constant, packed_parts, transposed
+from devfw_vulkan.kernels.operands import Packed, load_constant, packed_parts, transposed
 from devfw_vulkan.launch import Launch, ceil_div, scratch
 
 
@@ -29,7 +29,9 @@ def _padded(weight: Node, chunk: int) -> tuple[Expr, int]:
     return load_constant(ops.pad(weight, [(0, 0)] * (weight.ndim - 1) + [(0, spare)])), weight.shape[-1] + spare
 
 
-def _launch(kernel: Kernel, chooser: Chooser, problem: Problem, b: Expr, b_pitch: int, **constants: int) -> Launch:
+def _launch(
+    kernel: Kernel, chooser: Chooser, problem: Problem, b: Expr | Packed, b_pitch: int, **constants: int
+) -> Launch:
     device = chooser.device
     costs = gemm_tiles.ranked(problem, device)
     tiling = chooser.choose_by_cost(problem, costs, lambda tiling: (problem[2:], tiling[:-1], tiling.splits > 1))
@@ -60,7 +62,11 @@ def _launch(kernel: Kernel, chooser: Chooser, problem: Problem, b: Expr, b_pitch
         launch.sizes(split_depth=tiling.steps(problem) * tiling.step_chunks * problem.chunk)
     dtype = FLOAT16 if problem.cooperative else FLOAT32
     expressions.read_chunk(launch, "read_a", kernel.operands[0], dtype, whole=not problem.gathered)
-    expressions.read_chunk(launch, "read_b", b, dtype, whole=whole_b)
+    if isinstance(b, Packed) and b.group % problem.chunk == 0:
+        expressions.read_coded_chunk(launch, "read_b", b.codes, b.scales, problem.chunk)
+    else:
+        values = Expr("mul", FLOAT32, (b.codes, b.scales)) if isinstance(b, Packed) else b
+        expressions.read_chunk(launch, "read_b", values, dtype, whole=whole_b)
     expressions.write_quad(launch, "write", kernel.writes, 4 if quads else 1)
     return launch
 
@@ -73,8 +79,9 @@ def matmul(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     rows, cooperative = a.size // depth // batch, is_cooperative(node, chooser.device)
     chunk = 8 if cooperative else 4
     problem = Problem(batch, rows, columns, depth, cooperative, windowed=False, gathered=depth % chunk != 0)
+    b: Expr | Packed
     if packed := packed_parts(weight):
-        b, pitch = Expr("mul", FLOAT32, packed[:2]), depth
+        b, pitch = packed, depth
     elif weight.op == "constant":
         b, pitch = _padded(ops.move_axis(weight, -1, -2), chunk)
     else:

@@ -48,20 +48,26 @@ def weights_of(node: Node) -> Weights | None:
     return Weights(values, scales, form) if group % _CHUNKS[form] == 0 else None
 
 
-def _teams(rows: int, columns: int, chunks: int, device: Capabilities) -> list[Team]:
+def _teams(rows: int, columns: int, chunks: int, chunk: int, device: Capabilities) -> list[Team]:
     """Enough invocations to keep the memory busy, and then as few a column as give that."""
     if device.software:
         return [Team(32, 8, 1)]  # The least code to compile.
-    wanted = min(max(16, 1024 * device.units / ceil_div(columns, 4)), power_of_two(chunks))
+    quads = ceil_div(columns, 4)
+    wanted = min(max(32, 1024 * device.units / quads), power_of_two(chunks))
     options = [
         Team(max(lanes, threads), lanes, min(unroll, ceil_div(chunks, lanes)))
         for lanes in (1 << power for power in range(9))
-        for threads in (64, 128)
-        for unroll in (2, 1, 4)
-        if min(8, chunks) <= lanes <= min(device.threads, power_of_two(chunks))
+        # Teams share the staging of the rows, but every unit should still get a few workgroups.
+        for threads in ((256, 128, 64) if quads * lanes >= 512 * device.units else (64, 128))
+        for unroll in ((2, 1, 4) if chunk <= 8 else (1, 2))
+        if min(8, chunks) <= lanes <= power_of_two(chunks)
     ]
-    fitting = [team for team in dict.fromkeys(options) if 20 * rows * team.threads <= device.shared_bytes]
-    return sorted(fitting, key=lambda team: abs(math.log(team.lanes / wanted)))
+
+    def fits(team: Team) -> bool:
+        shared_bytes = 20 * rows * (team.threads + team.unroll * team.lanes * (chunk // 4 | 1))
+        return team.threads <= device.threads and shared_bytes <= min(device.shared_bytes, 32 << 10)
+
+    return sorted(filter(fits, dict.fromkeys(options)), key=lambda team: abs(math.log(team.lanes / wanted)))
 
 
 def launches(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
@@ -71,7 +77,7 @@ def launches(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
         return None
     (depth, columns), chunk = node.inputs[1].shape, _CHUNKS[weights.format]
     rows = node.size // columns
-    options = _teams(power_of_two(rows), columns, depth // chunk, chooser.device)
+    options = _teams(power_of_two(rows), columns, depth // chunk, chunk, chooser.device)
     team = chooser.choose(("matvec", rows, columns, depth, weights.format), options)
     launch = Launch(
         "matvec",

@@ -1,8 +1,10 @@
 """The operands of the heavy kernels."""
 
-from devfw.fusion import Buffer, Expr, Layout, Place, Quantized, load, places, quantized, reindex
+from typing import NamedTuple
+
+from devfw.fusion import Buffer, Expr, Layout, Place, load, places, quantized, reindex
 from devfw.ir import Constant, Node, ops
-from devfw.ir.dtypes import FLOAT32
+from devfw.ir.dtypes import FLOAT16, FLOAT32
 from devfw_vulkan.expressions import Codes
 
 
@@ -25,17 +27,25 @@ def transposed(x: Node, value: Expr) -> Expr | None:
     return moved[0] if moved else None
 
 
-def packed_parts(weight: Node) -> tuple[Expr, Expr, int] | None:
-    """For a quantized weight, loads of its codes and of its scales by the index of [N, K], and the group size."""
-    packed: Quantized | None = quantized(weight)
+class Packed(NamedTuple):
+    """Loads of a quantized weight's codes and scales, both by the index of [N, K]."""
+
+    codes: Expr
+    scales: Expr  # From float16 or float32.
+    group: int
+
+
+def packed_parts(weight: Node) -> Packed | None:
+    packed = quantized(weight)
     if packed is None:
         return None
     assert isinstance(packed.codes, Constant)
     codes = Codes("constant", packed.codes.dtype, packed.codes.size, packed.codes, packed.bits)
-    scales, group = load_constant(packed.scales).plain, weight.size // packed.scales.size
+    scales = load_constant(packed.scales if packed.scales.dtype == FLOAT16 else ops.cast(packed.scales, FLOAT32)).plain
     assert scales is not None
+    group = weight.size // packed.scales.size
     by_code = load(scales.buffer, Layout.of([(packed.scales.size, 1), (group, 0)]))
-    return Expr("load", FLOAT32, place=Place(codes, Layout.contiguous(weight.size))), by_code, group
+    return Packed(Expr("load", FLOAT32, place=Place(codes, Layout.contiguous(weight.size))), by_code, group)
 
 
 def is_vectorized(value: Expr, width: int = 4) -> bool:

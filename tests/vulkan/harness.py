@@ -1,0 +1,61 @@
+"""Running IR graphs on the Vulkan plugin directly, and Targets that make one device stand in for others."""
+
+import contextlib
+
+import numpy as np
+
+import devfw
+import devfw_vulkan
+from devfw.ir import Graph, dtypes, evaluate, ops
+from devfw.runtime.compare import mismatch, tolerance_of
+from devfw_vulkan.capabilities import GUARANTEED
+from devfw_vulkan.options import Options
+
+# A software driver gets the smallest shaders. These make it take the rules, and so the shaders, of real GPUs.
+PROFILES = {
+    "large": {"device_type": "discrete", "compute_units": 132},
+    "guaranteed": {
+        **GUARANTEED,
+        "device_type": "integrated",
+        "compute_units": 4,
+        "mappable_memory_size": 0,
+        "supports_float16": False,
+        "preserves_inf_nan": False,
+    },
+}
+
+
+def target(profile=None, **attrs):
+    return devfw.Target.from_device("vulkan:0").replace(**PROFILES.get(profile, {}) | attrs)
+
+
+def random(*shape, dtype=dtypes.FLOAT32, seed=0):
+    return dtypes.convert(np.random.default_rng([seed, *shape]).standard_normal(shape), np.dtype(dtype))
+
+
+def weight(*shape, dtype=dtypes.FLOAT32):
+    return ops.constant(random(*shape, seed=1) / np.sqrt(np.prod(shape) / max(shape)), dtype)
+
+
+def graph_of(function, *arrays):
+    inputs = [ops.placeholder(array.shape, array.dtype) for array in arrays]
+    outputs = function(*inputs)
+    return Graph(inputs, outputs if isinstance(outputs, list) else [outputs])
+
+
+def opened(graph, on=None, store=None, **options):
+    return contextlib.closing(devfw_vulkan.init(graph, on or target(), Options(**options), store or devfw.Store()))
+
+
+def assert_right(plan, arrays):
+    graph = plan.job.graph
+    tolerance = tolerance_of(node.dtype for node in graph.nodes)
+    for got, expected in zip(plan.execute(arrays), evaluate(graph, arrays), strict=True):
+        assert mismatch(got, expected, tolerance, None) is None
+
+
+def check(function, *arrays, on=None, **options):
+    """Hold the plugin to the IR's meaning, and give the names of the shaders that it ran."""
+    with opened(graph_of(function, *arrays), on, **options) as plan:
+        assert_right(plan, arrays)
+        return [step.launch.name for stage in plan.stages for step in stage]

@@ -1,0 +1,55 @@
+"""The shaders' own functions, over ranges where GLSL's built-ins fail."""
+
+import numpy as np
+import pytest
+
+from devfw.ir import dtypes, evaluate, ops
+from tests.vulkan.harness import graph_of, opened
+
+pytestmark = pytest.mark.usefixtures("vulkan")
+
+SIZES = np.concatenate([np.geomspace(1e-30, 3e38, 2000), np.linspace(0, 10, 2000)])
+WIDE = np.concatenate([SIZES, -SIZES, [np.inf, -np.inf, np.nan, 1]]).astype(np.float32)
+
+
+def run(function, *arrays):
+    with opened(graph_of(function, *arrays)) as plan:
+        return plan.execute(arrays)[0]
+
+
+@pytest.mark.parametrize("op", ["sin", "cos", "tanh", "erf", "log", "log1p", "expm1", "sqrt"])
+def test_functions_keep_their_relative_accuracy_at_any_size(op):
+    def function(x):
+        return ops.pointwise(op, x)
+
+    x = WIDE[~(WIDE > 10)] if op == "expm1" else WIDE  # Vulkan's exp may lose 2 ulp for each unit of its argument.
+    (exact,) = evaluate(graph_of(function, x.astype(np.float64)), [x.astype(np.float64)])
+    np.testing.assert_allclose(run(function, x), exact, rtol=3e-6)
+
+
+def test_division_is_exact_where_the_quotient_is_whole():
+    quotients, divisors = np.meshgrid(np.arange(1, 200, dtype=np.float32), np.arange(1, 200, dtype=np.float32))
+    np.testing.assert_array_equal(run(lambda a, b: a / b, quotients * divisors, divisors), quotients)
+
+
+def test_the_remainder_is_exact():
+    a, b = WIDE, np.random.default_rng(0).permutation(WIDE)
+    with np.errstate(invalid="ignore"):
+        expected = np.fmod(a, b)
+    np.testing.assert_allclose(run(lambda a, b: ops.pointwise("rem", a, b), a, b), expected, rtol=0, atol=2e-38)
+
+
+@pytest.mark.parametrize("dtype", sorted(dtypes.HALVES, key=str), ids=str)
+def test_every_tie_between_two_halves_goes_to_the_even_one(dtype):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(dtype).astype(np.float32)
+    halves = np.sort(halves[np.isfinite(halves) & (np.abs(halves) > 1e-30)])
+    ties = halves[:-1] / 2 + halves[1:] / 2
+    x = np.concatenate([ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), WIDE])
+    got, expected = run(lambda x: ops.cast(x, dtype), x), dtypes.convert(x, dtype)
+    np.testing.assert_array_equal(got.astype(np.float32), expected.astype(np.float32))
+
+
+def test_int64_rounds_to_float_once():
+    x = np.random.default_rng(0).integers(-(2**63), 2**63, 4000) >> np.arange(4000) % 40
+    x[0] = 2**60 + 2**36 + 1  # Rounding twice would lose the 1 that breaks this tie.
+    np.testing.assert_array_equal(run(lambda x: ops.cast(x, dtypes.FLOAT32), x), x.astype(np.float32))

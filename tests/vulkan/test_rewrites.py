@@ -1,0 +1,56 @@
+"""Nodes that one workgroup cannot take whole, and nodes that one shader takes together."""
+
+import numpy as np
+import pytest
+
+from devfw.ir import dtypes, ops
+from tests.vulkan.harness import check, random, weight
+
+pytestmark = pytest.mark.usefixtures("vulkan")
+
+LONG = 70_001  # A prime, past Mesa's bound on loops.
+
+
+@pytest.mark.parametrize("kind", ["sum", "max", "argmin"])
+def test_long_reductions(kind):
+    x = random(2, LONG)
+    x[0, [40_000, 60_000]] = -9  # The first of equal winners counts, across pieces too.
+    assert check(lambda x: ops.reduce(x, kind, [1]), x).count("reduce") >= 2
+
+
+def test_a_long_scan():
+    assert check(lambda x: ops.scan(x, "sum", 1), np.arange(2 * LONG).reshape(2, -1)).count("scan_integer") == 2
+
+
+def test_long_softmax_and_norm():
+    assert "normalize" not in check(
+        lambda x: [ops.softmax(x, 1, log=True), ops.norm(x, 1e-5, center=True)], random(2, LONG)
+    )
+
+
+def test_a_long_sort_is_stable():
+    check(lambda x: ops.argsort(x, 1, descending=True), np.round(random(2, 1500) * 4))
+
+
+def test_a_long_scatter_applies_its_updates_in_order():
+    indices = np.random.default_rng(0).integers(0, 9, 2000)
+    check(lambda x, i, updates: ops.scatter(x, i, updates, 0), random(9), indices, random(2000))
+
+
+def test_heads_too_wide_for_shared_memory():
+    def layer(q, k, v):
+        return ops.attention(q, k, v, 0.03, limit=ops.constant(np.arange(5)))
+
+    assert "attention" not in check(layer, random(1, 2, 5, 1024), random(1, 1, 6, 1024), random(1, 1, 6, 1024, seed=1))
+
+
+def test_a_matvec_absorbs_an_rms_norm_but_not_a_layer_norm():
+    def layer(center):
+        def apply(x):
+            normed = ops.cast(ops.norm(x, 1e-3, center=center) * weight(64), dtypes.FLOAT16)
+            return ops.matmul(normed, weight(64, 12, dtype=dtypes.FLOAT16))
+
+        return apply
+
+    assert check(layer(center=False), random(2, 64) * 5) == ["matvec"]
+    assert check(layer(center=True), random(2, 64) * 5) == ["normalize", "matvec"]
