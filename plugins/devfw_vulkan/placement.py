@@ -55,7 +55,7 @@ class Placement:
         inputs = [buffer for buffer in self._scheduled.inputs if buffer.role == "input"]
         outputs = [buffer for buffer in self._scheduled.outputs if buffer.role == "output"]
         # Mappable device memory spares a copy, but may be a window of 256 MiB that every process shares.
-        direct = sum(buffer.nbytes for buffer in inputs) < min(self._limits.mappable_bytes // 256, 1 << 20)
+        direct = sum(buffer.nbytes for buffer in inputs) < self._limits.mappable_bytes // 256
         try:
             self.inbox = self._place(inputs, Memory.MAPPED if direct else Memory.HOST)
         except OutOfMemory:
