@@ -192,16 +192,16 @@ def _worker() -> Function:
 
 
 class _Routines(NamedTuple):
+    caller: jit.Routine
+    worker: jit.Routine
     run: Callable[[int, int], None]
-    worker: int
 
 
 @cache
 def _routines() -> _Routines:
+    """They stay loaded to the end: llvmlite frees nothing while the interpreter shuts down."""
     caller, worker = jit.load(_caller()), jit.load(_worker())
-    caller.keep_forever()
-    worker.keep_forever()
-    return _Routines(ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(caller.address), worker.address)
+    return _Routines(caller, worker, ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(caller.address))
 
 
 def _python_api(name: str, result: Any, *parameters: Any) -> Any:
@@ -224,7 +224,7 @@ class _Pool:
 
     def start(self, threads: int) -> None:
         """Have workers for a job of `threads`. One that the system refuses stays away, which any job can bear."""
-        entry = _routines().worker
+        entry = _routines().worker.address
         with self._starting:
             while self.threads < threads:
                 worker = _WORKERS + self.threads * _LINE

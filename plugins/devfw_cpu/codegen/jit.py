@@ -32,10 +32,6 @@ class Routine:
         self._library = library.link(_linker(), f"devfw{next(_serials)}")
         self.address: int = self._library[ENTRY]
 
-    def keep_forever(self) -> None:
-        """Leave the code loaded even while the interpreter shuts down, for threads that outlive it."""
-        self._library.detach()
-
 
 @cache
 def _machine(cpu: str) -> Any:
@@ -48,9 +44,7 @@ def _machine(cpu: str) -> Any:
 @cache
 def _linker() -> Any:
     _machine("")
-    linker = llvm.create_lljit_compiler()
-    linker._owned = True  # Never disposed of: see `keep_forever`.
-    return linker
+    return llvm.create_lljit_compiler()
 
 
 def machine_code(text: str, isa: Isa) -> bytes:
