@@ -110,8 +110,8 @@ class InputSizes:
                 self._sizes.append((value, Ref(position), name))
             for axis, size in enumerate(getattr(value, "shape", ())):
                 if isinstance(size, torch.SymInt):
-                    actual = writer.emit("aten.sym_size.int", Ref(position), axis)
-                    self._sizes.append((size, actual, f"{name}.shape[{axis}]"))
+                    read = writer.emit("aten.sym_size.int", Ref(position), axis)
+                    self._sizes.append((size, read, f"{name}.shape[{axis}]"))
         self._wording: dict[sympy.Symbol, sympy.Symbol] = {}
         for size, actual, description in sorted(self._sizes, key=lambda entry: not entry[0].node.expr.is_Symbol):
             self._bind(size.node.expr, actual, description)

@@ -47,7 +47,7 @@ def grid_sample(x: Node, grid: Node, mode: int, padding: int, align_corners: boo
     terms = []
     for corner in itertools.product(*axes):
         index = along(iota(batch, INT32 if pixels.shape[0] < 2**31 else INT64), 0, grid.ndim - 1)
-        inside = ops.constant(True)
+        inside: Node = ops.constant(True)
         for (place, _), size in zip(corner, sizes, strict=True):
             within = equal(place, clip(place, 0, size - 1))
             index, inside = index * size + ops.cast(ops.where(within, place, 0), index.dtype), inside & within

@@ -14,7 +14,7 @@ _TAIL = 2  # From here on, 1 - erf(x) has lost too many digits.
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     """The constant term comes first."""
-    total = ops.constant(coefficients[-1], x.dtype)
+    total: Node = ops.constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
     return total
