@@ -44,16 +44,27 @@ class Term(NamedTuple):
     column: int
     sign: int = 1
 
+    def __neg__(self) -> "Term":
+        return self._replace(sign=-self.sign)
 
-# For each product: its left factor, its right factor, and the quadrants of the result that it goes into.
+
+class Recipe(NamedTuple):
+    """One product: the quadrants summed into each factor, and those of the result that it is added to."""
+
+    left: list[Term]
+    right: list[Term]
+    results: list[Term]
+
+
+_Q11, _Q12, _Q21, _Q22 = Term(0, 0), Term(0, 1), Term(1, 0), Term(1, 1)
 _PRODUCTS = (
-    ((Term(0, 0), Term(1, 1)), (Term(0, 0), Term(1, 1)), (Term(0, 0), Term(1, 1))),
-    ((Term(1, 0), Term(1, 1)), (Term(0, 0),), (Term(1, 0), Term(1, 1, -1))),
-    ((Term(0, 0),), (Term(0, 1), Term(1, 1, -1)), (Term(0, 1), Term(1, 1))),
-    ((Term(1, 1),), (Term(1, 0), Term(0, 0, -1)), (Term(0, 0), Term(1, 0))),
-    ((Term(0, 0), Term(0, 1)), (Term(1, 1),), (Term(0, 0, -1), Term(0, 1))),
-    ((Term(1, 0), Term(0, 0, -1)), (Term(0, 0), Term(0, 1)), (Term(1, 1),)),
-    ((Term(0, 1), Term(1, 1, -1)), (Term(1, 0), Term(1, 1)), (Term(0, 0),)),
+    Recipe([_Q11, _Q22], [_Q11, _Q22], [_Q11, _Q22]),
+    Recipe([_Q21, _Q22], [_Q11], [_Q21, -_Q22]),
+    Recipe([_Q11], [_Q12, -_Q22], [_Q12, _Q22]),
+    Recipe([_Q22], [_Q21, -_Q11], [_Q11, _Q21]),
+    Recipe([_Q11, _Q12], [_Q22], [-_Q11, _Q12]),
+    Recipe([_Q21, -_Q11], [_Q11, _Q12], [_Q22]),
+    Recipe([_Q12, -_Q22], [_Q21, _Q22], [_Q11]),
 )
 
 
@@ -158,8 +169,8 @@ class Strassen:
                 for magnitude, (first, second) in zip(magnitudes, quadrants, strict=True):
                     magnitude.value += first.intrinsic("fabs") + second.intrinsic("fabs")
                 home = code.pointer(self._factors) + pair * code.size(self._row_stride) + k
-                for number, (terms, _, _) in enumerate(_PRODUCTS):
-                    factor = _signed_sum([(term.sign, quadrants[term.row][term.column]) for term in terms])
+                for number, recipe in enumerate(_PRODUCTS):
+                    factor = _signed_sum([(term.sign, quadrants[term.row][term.column]) for term in recipe.left])
                     (home + self._factor(code, block, number)).store(factor)
             upper, lower = (magnitude.value.sum() for magnitude in magnitudes)
             balanced = (upper < lower * _IMBALANCE) & (lower < upper * _IMBALANCE)  # False for NaN and infinity too.
@@ -183,15 +194,19 @@ class Strassen:
                 product = Product(table, count, code.size(self._half), room, home, stride)
                 product = product._replace(offset=self._factor(code, block, number), accumulate=block)
                 self._multiply(code, product, number, block, columns)
-        lines = code.scratch(FLOAT32, 4 * wide)
+        self._write_results(code, sums, wide, pairs, columns)
+
+    def _write_results(self, code: Step, sums: list[Pointer], wide: int, pairs: Span, columns: Span) -> None:
+        """Put two rows of the result together from the seven products, and run the epilogue over them."""
+        sizes, width, stride, lines = self._sizes, self._width, code.size(wide), code.scratch(FLOAT32, 4 * wide)
         with code.loop(*pairs) as pair:
             with code.loop(0, columns.stop - columns.start, 2 * width) as column:
                 results = [(home + (pair - pairs.start) * stride + (column >> 1)).load(width) for home in sums]
                 for row, side in np.ndindex(2, 2):
                     terms = [
                         (term.sign, result)
-                        for result, (_, _, quadrants) in zip(results, _PRODUCTS, strict=True)
-                        for term in quadrants
+                        for result, recipe in zip(results, _PRODUCTS, strict=True)
+                        for term in recipe.results
                         if (term.row, term.column) == (row, side)
                     ]
                     (lines + stride * (2 * row) + column + side * width).store(_signed_sum(terms))
@@ -201,13 +216,13 @@ class Strassen:
     def _multiply(self, code: Step, product: Product, number: int, block: Value, columns: Span) -> None:
         """One of the seven products, for each pair of panels among `columns`."""
         isa, width, half, depth = code.isa, self._width, product.depth, code.size(self._sizes.depth)
-        weights, terms = self._weights(code).to(FLOAT32), _PRODUCTS[number][1]
+        weights, terms = self._weights(code).to(FLOAT32), _PRODUCTS[number].right
 
         def panel(term: Term, block: Value, column: Index) -> Pointer:
             return weights + ((column + term.column * width) * depth + (block * 2 + term.row) * half * width)
 
         # After the last pair come the next product, the next block of k, and most likely the next task.
-        next_terms, next_block, restart = _PRODUCTS[(number + 1) % len(_PRODUCTS)][1], block, columns.start
+        next_terms, next_block, restart = _PRODUCTS[(number + 1) % len(_PRODUCTS)].right, block, columns.start
         if number == len(_PRODUCTS) - 1:
             deeper = block + 1 < code.size(self._blocks)
             next_task = code.index(columns.stop) % code.size(self._sizes.columns)
@@ -215,10 +230,8 @@ class Strassen:
         with code.loop(*columns, 2 * width) as column:
             more, ahead = column + 2 * width < columns.stop, []
             for end in (0, -1):
-                beside, after = (
-                    panel(terms[end], block, column + 2 * width),
-                    panel(next_terms[end], next_block, restart),
-                )
+                beside = panel(terms[end], block, column + 2 * width)
+                after = panel(next_terms[end], next_block, restart)
                 ahead.append(Pointer(more.select(beside.address, after.address), FLOAT32))
             rest = product._replace(sums=product.sums + ((column - columns.start) >> 1))
             panels = [panel(term, block, column) for term in terms]

@@ -54,15 +54,8 @@ class Axis(NamedTuple):
 def axes_of(node: Node) -> list[Axis]:
     window = node.attrs["window"] if node.op == "pool" else node.inputs[1].shape[1:-1]
     before = [pair[0] for pair in node.attrs["padding"]]
-    columns = (
-        node.inputs[0].shape[1:-1],
-        node.shape[1:-1],
-        window,
-        node.attrs["stride"],
-        node.attrs["dilation"],
-        before,
-    )
-    return [Axis(*values) for values in zip(*columns, strict=True)]
+    sizes = (node.inputs[0].shape[1:-1], node.shape[1:-1], window)
+    return [Axis(*values) for values in zip(*sizes, node.attrs["stride"], node.attrs["dilation"], before, strict=True)]
 
 
 @contextmanager
