@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from devfw.fusion import layout as layouts
-from devfw.fusion.kernel import Buffer, Expr, Kernel, Place, Policy, Write, load, places, reindex, walk
+from devfw.fusion.kernel import Buffer, Expr, Kernel, Place, Policy, Write, load, reindex, walk
 from devfw.fusion.layout import Layout
 from devfw.ir import Constant, Graph, Node, dtypes, ops, opset
 
@@ -42,6 +42,23 @@ def _stored_nodes(graph: Graph, policy: Policy) -> set[Node]:
             else:
                 homes[operand].add(_STORED)
     return stored
+
+
+def _precedence(value: Expr, size: int) -> Layout:
+    """Dims whose strides rank them as they lie in the largest tensor that `value` is made from.
+
+    Storing results in that order keeps a network channels-last from one convolution to the next, whatever stands
+    between them. A gathered dim ranks by the stride of its index, and a broadcast one just after the dim before it.
+    """
+    loads = [(expr.place, expr.value) for expr in walk([value]) if expr.place]
+    if not loads:
+        return Layout.contiguous(size)
+    place, gathered = max(loads, key=lambda pair: (min(pair[0].buffer.size, size), pair[0].buffer.role == "temporary"))
+    dims: list[layouts.Dim] = []
+    for count, stride in place.layout.dims:
+        step = stride or (gathered[1] if gathered else 0)
+        dims.append((count, 2 * abs(step) if step else dims[-1][1] - 1 if dims else 4 * place.buffer.size))
+    return Layout(0, tuple(dims))
 
 
 class Builder:
@@ -110,25 +127,22 @@ class Builder:
             place, value = Place(place.buffer, layout), values[0]
         self.kernels.append(Kernel(place.layout.size, [Write.of(place, value)]))
 
-    def _temporary(self, node: Node, like: Node | None = None) -> Place:
-        """Room for `node`, its axes ordered in memory as those of the largest tensor that `like` is made from.
-
-        That keeps a network channels-last from one convolution to the next, whatever permutes stand between them.
-        """
-        order = list(range(node.ndim))
-        if like is not None and (loads := places([self._values[like]])):
-            main = max(loads, key=lambda p: (min(p.buffer.size, like.size), p.buffer.role == "temporary"))
-            strides = main.layout.strides(like.shape)
-            if strides and all(stride or size == 1 for stride, size in zip(strides, like.shape, strict=True)):
-                moving = [axis for axis in order if strides[axis]]
-                for slot, axis in zip(moving, sorted(moving, key=lambda axis: -abs(strides[axis])), strict=True):
-                    order[slot] = axis
-        return Place(Buffer("temporary", node.dtype, node.size), Layout.dense(node.shape, order))
+    def _temporary(self, node: Node, layout: Layout | None = None) -> Place:
+        return Place(Buffer("temporary", node.dtype, node.size), layout or Layout.contiguous(node.size))
 
     def _store(self, node: Node) -> None:
-        place = self._temporary(node, like=node)
+        place = self._temporary(node, _precedence(self._values[node], node.size).memory_order().inverse())
         self._map(place, self._values[node])
         self._values[node] = load(*place)
+
+    def _joined(self, node: Node, like: Node) -> Place:
+        """Room for a concat or a pad, with one stride an axis, in the memory order of its part `like`."""
+        order = list(range(node.ndim))
+        if axes := _precedence(self._values[like], like.size).split(like.shape):
+            moving = [axis for axis in order if axes[axis]]
+            for slot, axis in zip(moving, sorted(moving, key=lambda axis: -axes[axis][-1][1]), strict=True):
+                order[slot] = axis
+        return self._temporary(node, Layout.dense(node.shape, order))
 
     def _copy(self, node: Node) -> Expr:
         """A load of a row-major temporary that holds `node`."""
@@ -170,14 +184,14 @@ class Builder:
         self._map(Place(place.buffer, box), value)
 
     def _concat(self, node: Node) -> Expr:
-        place, starts = self._temporary(node, like=max(node.inputs, key=lambda x: x.size)), [0] * node.ndim
+        place, starts = self._joined(node, like=max(node.inputs, key=lambda x: x.size)), [0] * node.ndim
         for part in node.inputs:
             self._fill(node, place, starts, list(part.shape), self._values[part])
             starts[node.attrs["axis"]] += part.shape[node.attrs["axis"]]
         return load(*place)
 
     def _pad(self, node: Node) -> Expr:
-        (x,), place = node.inputs, self._temporary(node, like=node.inputs[0])
+        (x,), place = node.inputs, self._joined(node, like=node.inputs[0])
         border = Expr("literal", dtypes.widened(node.dtype), value=node.attrs["value"], source=node.source)
         starts, sizes = [0] * node.ndim, list(node.shape)
         for axis, (before, after) in enumerate(node.attrs["widths"]):

@@ -34,7 +34,8 @@ def time_steps(plan: Plan, inputs: Sequence[Tensor], seconds: float) -> list[tup
     steps, device = [step for stage in plan.stages for step in stage], plan.job.context.device
     plan.execute(inputs)
     with contextlib.closing(Stream(device)) as stream, contextlib.closing(Timestamps(device, len(steps) + 1)) as clock:
-        batches, runs, deadline = _record(plan, steps, stream, clock), [], time.perf_counter() + seconds
+        batches, deadline = _record(plan, steps, stream, clock), time.perf_counter() + seconds
+        runs: list[list[float]] = []
         while len(runs) < 2 or time.perf_counter() < deadline:
             stream.run(batches)
             runs.append(clock.intervals())

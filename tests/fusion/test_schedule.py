@@ -44,6 +44,21 @@ def test_a_residual_block_is_its_convolutions_with_no_layout_copies_between():
     assert len(levels([x], y, policy=Policy(fusion=False))) > 8
 
 
+@pytest.mark.parametrize("between", ["gather", "group", "repeat"])
+def test_what_stands_between_two_convolutions_stays_channels_last(between):
+    x = tensor(1, 5, 5, 8)
+    y = channels_first_conv(ops.permute(x, (0, 3, 1, 2)))
+    if between == "gather":
+        y = ops.gather(y, ops.constant([1, 0, 1, 2, 3, 4, 3]), 2)
+    elif between == "group":
+        groups = ops.reshape(y, (2, 100))
+        y = ops.reshape(groups - ops.reduce(groups, "sum", [1], keep=True), y.shape)
+    else:
+        y = ops.reshape(ops.expand(ops.reshape(y, (1, 8, 5, 1, 5)), (1, 8, 5, 2, 5)), (1, 8, 10, 5)) * weight(10, 1)
+    kernels = fusion.schedule(Graph([x], [channels_first_conv(y)]), ReadsAnything()).kernels
+    assert all(kernel.operands[0].plain.layout.is_contiguous for kernel in kernels if kernel.op == "conv")
+
+
 def test_an_embedding_is_the_prologue_of_its_norm():
     ids = ops.placeholder((2, 5), dtypes.INT64)
     y = ops.norm(ops.gather(weight(30, 8), ids, 0) + weight(5, 8), 1e-5, center=True) * weight(8)

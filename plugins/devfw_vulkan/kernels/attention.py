@@ -70,9 +70,8 @@ def _estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
     keys, width = tiling.lanes * tiling.chunk, problem.key_size + problem.value_size
     own_rows = tiling.rows * tiling.lanes // tiling.threads
     if device.software:  # The least code to compile.
-        return (
-            2 ** (4 * (1 - tiling.cooperative) + own_rows) * (1 + tiling.lanes / tiling.threads) + tiling.threads / 256
-        )
+        code = (1 if tiling.cooperative else 16) << own_rows
+        return code * (1 + tiling.lanes / tiling.threads) + tiling.threads / 256
     if tiling.cooperative:
         latency, work = 0.5 + 0.3 * own_rows, tiling.rows * keys * (2e-4 + 1.5e-6 * width) + 2.5e-5 * keys * width
     else:
