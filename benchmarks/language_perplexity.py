@@ -57,7 +57,9 @@ def main() -> None:
         print(f"{name}, {len(windows)} windows of {options.length} tokens\n  transformers {reference:.3f}", flush=True)
         program = devfw.export(module, (windows[0],))
         for label, settings in SETTINGS.items():
-            with devfw.compile(program, device=options.device, **settings) as model:
+            with devfw.compile(
+                program, device=options.device, options={"cpu": {"threads": torch.get_num_threads()}}, **settings
+            ) as model:
                 found = perplexity(model, windows)
             print(f"  {label:12} {found:.3f} {found / reference - 1:+.2%}", flush=True)
 

@@ -17,8 +17,9 @@ _PADDING_STEP = 32
 
 
 class Decoder:
-    def __init__(self, model: Model, context: int, *, cached: bool) -> None:
+    def __init__(self, model: Model, context: int, *, cached: bool, one_by_one: bool = False) -> None:
         self.model, self.context, self._is_cached = model, context, cached
+        self._chunk = 1 if one_by_one else _CHUNK
         self._lock = threading.Lock()
         self._text: list[int] | None = None  # The text whose first `_filled` tokens are in the cache.
         self._filled = 0
@@ -44,8 +45,8 @@ class Decoder:
                 return run(*_inputs(text, 0, min(length, self.context)))
             start = min(self._filled, len(text) - 1) if text is self._text else 0
             self._text = None
-            for first in range(start, len(text), _CHUNK):
-                count = min(_CHUNK, len(text) - first)
+            for first in range(start, len(text), self._chunk):
+                count = min(self._chunk, len(text) - first)
                 result = run(*_inputs(text, first, count if count == 1 else count + -count % _PADDING_STEP))
             self._text, self._filled = text, len(text)
             return result

@@ -105,8 +105,14 @@ def can_cache(model: Any) -> bool:
     """Whether earlier tokens reach later ones through the replaceable attention function alone."""
     layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-    is_plain = _ATTENTION_LAYERS.issuperset(layers) and not getattr(model, "_is_stateful", False)
-    return bool(model.is_backend_compatible()) and takes_positions and is_plain
+    convolves = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+    is_plain = _ATTENTION_LAYERS.issuperset(layers) and not (convolves or getattr(model, "_is_stateful", False))
+    return takes_positions and is_plain and bool(model._can_set_attn_implementation())
+
+
+def has_experts(model: Any) -> bool:
+    """Whether each token gathers the weights of its own experts, so that many tokens at once would not fit in memory."""
+    return bool(model._can_set_experts_implementation())
 
 
 class _Step(torch.nn.Module):  # type: ignore[misc]
@@ -129,6 +135,8 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
             )
         finally:
             _cache.reset(token)
+        if not cache.written:
+            raise Unsupported(f"{type(self.model).__name__} does not use the attention function that it was given")
         return (logits[0, -1], *cache.written)
 
     def _logits(self, **inputs: Any) -> torch.Tensor:
@@ -143,17 +151,29 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
 @contextlib.contextmanager
 def _for_tracing(model: Any, *, cached: bool) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    implementation = model.config._attn_implementation
+    implementation, experts = model.config._attn_implementation, model.config._experts_implementation
+    # These branch on the positions, to stretch beyond the length that they were trained on. No context reaches there.
+    ropes = {
+        module: module.rope_type for module in modes if getattr(module, "rope_type", "") in ("dynamic", "longrope")
+    }
     try:
         model.eval()
+        for module in ropes:
+            module.rope_type = "default"
         if cached:
             model.set_attn_implementation(_IMPLEMENTATION)
+        if has_experts(model):
+            model.set_experts_implementation("batched_mm")  # The others have shapes that depend on the data.
         yield
     finally:
+        if has_experts(model):
+            model.set_experts_implementation(experts)
         if cached:
             model.set_attn_implementation(implementation)
         for module, mode in modes.items():
             module.training = mode
+        for module, rope_type in ropes.items():
+            module.rope_type = rope_type
 
 
 def export_steps(model: Any, context: int, *, half_cache: bool) -> Program:

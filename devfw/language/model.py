@@ -44,20 +44,25 @@ class LanguageModel:
         placement = Request(device, precision, strict, options).place()
         self._source = model if isinstance(model, Source) else Source(model, tokenizer)
         self.context = _checked_context(self._source, context)
-        from devfw.language.export import export_steps
+        from devfw.language.export import export_steps, has_experts
+        from devfw.language.traces import remembered_steps
 
         module = self._source.module()
         if placement.precision == "native" and module.dtype.itemsize == 2:
             placement = dataclasses.replace(placement, precision="fp16")
-        program = export_steps(module, self.context, half_cache=placement.precision == "fp16")
+        # A model from memory may have been changed in ways that its config does not tell.
+        steps_of = remembered_steps if self._source.is_stored else export_steps
+        program = steps_of(module, self.context, half_cache=placement.precision == "fp16")
         if not program.state:
             problem = f"devfw has no cache for {type(module).__name__}, so each token reads the whole text again."
             warnings.warn(problem, FallbackWarning, stacklevel=2)
         ends = getattr(module.generation_config, "eos_token_id", None)
         self._stops = set(ends if isinstance(ends, list | tuple) else [ends])
-        del module  # The program has its own copy of the weights.
+        one_by_one = has_experts(module)
+        del module  # So that the weights which are packed next can go.
         program = quantize(program, weights)
-        self._decoder = Decoder(Model(program, placement), self.context, cached=bool(program.state))
+        ready = Model(program, placement)
+        self._decoder = Decoder(ready, self.context, cached=bool(program.state), one_by_one=one_by_one)
 
     @property
     def device(self) -> Device:

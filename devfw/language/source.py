@@ -28,8 +28,9 @@ class Source:
         self._loaded = model if isinstance(model, transformers.PreTrainedModel) else None
         if self._loaded is None and not isinstance(model, str | os.PathLike):
             raise InputError(f"give a model's name, its folder or a transformers model, not a {type(model).__name__}")
-        self.name = os.path.expanduser(model) if self._loaded is None else str(model.name_or_path)
-        if self._loaded is None:
+        self.is_stored = self._loaded is None
+        self.name = os.path.expanduser(model) if self.is_stored else str(model.name_or_path)
+        if self.is_stored:
             _check_folder(self.name)
         with self._reading("config"):
             self.config = getattr(self._loaded, "config", None) or transformers.AutoConfig.from_pretrained(
@@ -51,7 +52,10 @@ class Source:
     @property
     def longest_context(self) -> int | None:
         config = self.config.get_text_config()
-        limits = (getattr(config, name, None) for name in _LIMIT_NAMES)
+        limits = [getattr(config, name, None) for name in _LIMIT_NAMES]
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # Beyond this its frequencies change, and the cached keys are void.
+            limits.insert(0, rope.get("original_max_position_embeddings"))
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
     @property
@@ -71,7 +75,7 @@ class Source:
         """The torch model, with its weights in the type that they are stored in."""
         import transformers
 
-        if self._loaded is not None:
+        if not self.is_stored:
             return self._loaded
         with self._reading("weights"):
             module, report = transformers.AutoModelForCausalLM.from_pretrained(

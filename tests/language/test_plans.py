@@ -1,0 +1,96 @@
+"""What makes decoding fast: the form of the graph, few levels, and one copy of the weights."""
+
+import math
+
+import numpy as np
+import pytest
+
+import devfw
+from devfw.ir import Constant, Graph, evaluate, ops
+from devfw.ir.dtypes import FLOAT32, INT64
+from devfw.language.export import export_steps
+from devfw.passes import optimize
+from devfw.quantize import quantize
+from devfw.runtime.tracing import trace
+from devfw_vulkan import steps
+from devfw_vulkan.choices import Chooser
+from devfw_vulkan.context import capabilities
+from devfw_vulkan.options import Options
+from tests.language.tiny import tiny_model
+
+
+def optimized(inputs, output, values):
+    """The nodes after the passes, once they are seen to mean the same."""
+    graph = Graph(inputs, [output])
+    better = optimize(graph)
+    np.testing.assert_allclose(evaluate(better, values)[0], evaluate(graph, values)[0], atol=1e-6)
+    return {node.op: node for node in better.nodes}
+
+
+def normal(x):
+    return np.random.default_rng(x.size).standard_normal(x.shape, np.float32)
+
+
+@pytest.mark.parametrize(("axis", "start", "is_turn"), [(1, 3, True), (2, 2, True), (1, 2, False)])
+def test_a_half_turn_needs_no_concat(axis, start, is_turn):
+    x = ops.placeholder((2, 6, 4), FLOAT32)
+    half = x.shape[axis] // 2
+    turned = ops.concat([-ops.narrow(x, axis, start, half), ops.narrow(x, axis, 0, half)], axis)
+    assert ("concat" not in optimized([x], turned, [normal(x)])) == is_turn
+
+
+@pytest.mark.parametrize(
+    ("rule", "extras"),
+    [
+        (lambda keys, at: keys <= at, ("limit",)),
+        (lambda keys, at: at > keys, ("limit",)),
+        (lambda keys, at: (keys > at - 2) & (keys <= at), ("mask", "limit")),
+        (lambda keys, at: keys >= at, ("mask",)),
+        (lambda keys, at: keys * 2 <= at, ("mask",)),
+        (lambda keys, at: (keys <= at) | (keys > 6), ("mask",)),
+    ],
+)
+def test_a_mask_by_position_becomes_a_limit(rule, extras):
+    q, k = ops.placeholder((1, 2, 6, 4), FLOAT32), ops.placeholder((1, 1, 8, 4), FLOAT32)
+    at, positions = ops.placeholder((6, 1), INT64), np.array([[-(2**40)], [-1], [0], [3], [8], [2**40]])
+    mask = ops.where(rule(ops.constant(np.arange(8)), at), ops.constant(0, FLOAT32), -math.inf)
+    nodes = optimized([q, k, at], ops.attention(q, k, k, 0.5, mask=mask), [normal(q), normal(k), positions])
+    assert nodes["attention"].attrs["extras"] == extras
+
+
+@pytest.fixture(scope="module")
+def program():
+    return export_steps(tiny_model(vocab_size=1 << 14).bfloat16(), 64, half_cache=True)
+
+
+def graph_of(program, length):
+    with devfw.compile(program, device="reference", precision="fp16") as model:
+        return trace(model.method("logits"), (np.arange(length), np.arange(length)))[0].graph
+
+
+def test_attention_has_a_limit_no_mask_and_heads_unrepeated(program):
+    graph = graph_of(program, 1)
+    found = [
+        (node.attrs["extras"], node.inputs[1].shape, node.inputs[1].op)
+        for node in graph.nodes
+        if node.op == "attention"
+    ]
+    assert found == [(("limit",), (1, 2, 64, 16), "scatter")] * 2
+
+
+@pytest.mark.parametrize("weights", [None, "int4"])
+def test_vulkan_takes_six_levels_a_layer_and_holds_each_weight_once(program, weights, vulkan):
+    program = quantize(program, weights)
+    chooser = Chooser(capabilities(devfw.Target.from_device(vulkan), Options()), {})
+    schedules = (steps.schedule(graph_of(program, length), chooser, fuse=True) for length in (1, 32))
+    decode, prefill = (steps.stages(scheduled, chooser) for scheduled in schedules)
+    attending = [level for level, stage in enumerate(decode) if stage[0].kernel.op == "attention"]
+    assert attending[1] - attending[0] <= 6
+    held = {
+        buffer.constant.key: buffer.nbytes
+        for stage in (*decode, *prefill)
+        for each in stage
+        for buffer in each.launch.buffers
+        if isinstance(buffer.constant, Constant)
+    }
+    assert sum(held.values()) <= 1.02 * sum(array.nbytes for array in program.weights.values())
