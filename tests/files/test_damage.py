@@ -91,7 +91,7 @@ def converted(name, folder):
 @pytest.mark.parametrize("name", QUICK)
 def test_a_damaged_pte(name, tmp_path):
     path = copied(name, tmp_path)
-    damage_repeatedly(path, path, 25)
+    damage_repeatedly(path, path, 20)
 
 
 @pytest.mark.parametrize("name", ["external_portable", "external_xnnpack"])

@@ -22,7 +22,7 @@ ARCHITECTURES = {
     "mobilenet": ("MobileNetV2Model", {"depth_multiplier": 0.35}, 33),
     "swin": ("SwinModel", {"image_size": 32, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4}, 32),
 }
-DYNAMIC = ("bert", "llama")
+DYNAMIC = ("bert",)  # The exporter takes minutes over a dynamic model.
 CASES = [(name, "xnnpack") for name in ARCHITECTURES] + [("convnext", "vulkan"), ("mobilenet", "vulkan")]
 
 

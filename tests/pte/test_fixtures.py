@@ -11,8 +11,11 @@ from tests.pte.samples import IN_FLOAT64, RUNNABLE, assert_right, pte
 
 pytestmark = pytest.mark.filterwarnings("ignore:the program is annotated")
 
+# Compiling kernels takes most of the time, so by default the other files run only on `reference`, in the next test.
+QUICK = {"cnn_xnnpack", "encoder_vulkan", "kvcache_xnnpack", "dtypes_portable", "cond_portable", "groups_xnnpack"}
 
-@pytest.mark.parametrize("name", RUNNABLE)
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in RUNNABLE])
 def test_a_pte_gives_the_right_answers(name, device, recwarn):
     program = devfw.Program.read(pte(name))
     with devfw.compile(program, device=device, strict=name not in IN_FLOAT64) as model:
@@ -25,8 +28,9 @@ def test_conversion_to_dfw_changes_nothing(name, tmp_path):
     original.save(tmp_path / "model.dfw")
     program = devfw.Program.read(tmp_path / "model.dfw")
     assert program.methods == original.methods
-    with devfw.compile(program, device="reference") as model:
-        assert_right(name, model, program)
+    for either in (original, program):
+        with devfw.compile(either, device="reference", strict=True) as model:
+            assert_right(name, model, either)
 
 
 _WITHOUT_TORCH = """

@@ -76,9 +76,9 @@ class Plan:
             if graph := _DELEGATES.get(entry.text(0)):
                 reference = entry.table(1)
                 inline, index = reference.integer(0, "b") == 0, reference.integer(1, "I")
-                if (graph, inline, index) not in graphs:
-                    graphs[graph, inline, index] = graph(container.delegate(index, graph.MAGIC, inline=inline))
-                self.delegates.append(graphs[graph, inline, index])
+                if (key := (entry.text(0), inline, index)) not in graphs:
+                    graphs[key] = graph(container.delegate(index, graph.MAGIC, inline=inline))
+                self.delegates.append(graphs[key])
             else:
                 self.foreign_delegates.add(entry.text(0))
 
