@@ -29,9 +29,8 @@ TOLERANCE = 1e-4  # Relative L2 error against torch eager.
 SETTLE_SECONDS = 0.15  # Lets the threads of the contender before stop spinning.
 
 READY_SCRIPT = """
-import sys, time
+import sys, time, devfw, numpy
 start = time.perf_counter()
-import devfw, numpy
 devfw.load(sys.argv[1], device="cpu", strict=True)(*numpy.load(sys.argv[2]).values())
 print(time.perf_counter() - start)
 """

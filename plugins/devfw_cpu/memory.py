@@ -1,6 +1,7 @@
 """Aligned host memory, on huge pages where that pays."""
 
 import math
+import threading
 
 import numpy as np
 
@@ -45,16 +46,20 @@ class Slabs:
     """Room for a model's weights, side by side, so that small ones share huge pages too."""
 
     def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._taken = 0
         self._room = np.empty(0, UINT8)
 
+    def _take(self, nbytes: int) -> Array:
+        with self._lock:
+            self._taken += nbytes
+            if nbytes > len(self._room):
+                self._room = allocate(max(nbytes, min(self._taken, _SLAB_BYTES)))
+            taken, self._room = self._room[:nbytes], self._room[nbytes:]
+        return taken
+
     def copy(self, array: Array) -> Array:
         """A row-major copy of `array`."""
-        nbytes = round_up(array.nbytes, CACHE_LINE)
-        self._taken += nbytes
-        if nbytes > len(self._room):
-            self._room = allocate(max(nbytes, min(self._taken, _SLAB_BYTES)))
-        copy = self._room[: array.nbytes].view(array.dtype).reshape(array.shape)
-        self._room = self._room[nbytes:]
+        copy = self._take(round_up(array.nbytes, CACHE_LINE))[: array.nbytes].view(array.dtype).reshape(array.shape)
         copy[...] = array
         return copy

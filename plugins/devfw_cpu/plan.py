@@ -1,8 +1,7 @@
 """A graph made ready to run: its steps linked to an arena and to packed weights, as one job for the pool."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +10,10 @@ from devfw import fusion
 from devfw.device_names import Device
 from devfw.errors import index_out_of_range
 from devfw.fusion import Buffer, Kernel
-from devfw.ir import Graph
+from devfw.ir import Constant, Graph
 from devfw.ir.dtypes import INT64, UINT8, Array
 from devfw.store import DeviceTensor, Store
-from devfw_cpu import memory
+from devfw_cpu import memory, weights
 from devfw_cpu.codegen.jit import Routine
 from devfw_cpu.compiler import CompiledStep, CpuPolicy, buffers_of, compile_kernel
 from devfw_cpu.host import Machine
@@ -34,13 +33,6 @@ class StateTensor(DeviceTensor):
 
     def numpy(self) -> Array:
         return self.array.copy()
-
-
-@dataclass
-class _Weight:
-    """An entry of the store."""
-
-    array: Array
 
 
 class Placed(NamedTuple):
@@ -74,16 +66,23 @@ def _phases(levels: list[list[Kernel]], machine: Machine) -> list[list[Placed]]:
     return phases
 
 
+def _constants(phases: list[list[Placed]]) -> Iterator[tuple[Constant, Packing | None]]:
+    for placed in itertools.chain.from_iterable(phases):
+        for parameter in placed.step.parameters:
+            if isinstance(parameter, Address) and (constant := placed.buffers[parameter.slot].constant) is not None:
+                yield constant, parameter.packing
+
+
 class Plan:
     def __init__(self, graph: Graph, machine: Machine, device: Device, store: Store, *, fuse: bool) -> None:
         schedule = fusion.schedule(sum_single_columns(graph), CpuPolicy(fusion=fuse))
-        self._device, self._store, self._slabs = device, store, memory.Slabs()
+        self._device = device
         self._inputs, self._outputs = schedule.inputs, list(zip(schedule.outputs, graph.outputs, strict=True))
         self.phases = _phases(_state_last(schedule.levels), machine)
         used = [[buffer for placed in phase for buffer in placed.buffers] for phase in self.phases]
         self._arena = fusion.plan_memory(used, memory.CACHE_LINE)
         self._memory = memory.allocate(self._arena.size)
-        self.weights: list[_Weight] = []
+        self.weights = weights.prepare(_constants(self.phases), store, machine.threads)
         self._faults: list[Fault] = []
         external = dict.fromkeys(schedule.inputs + schedule.outputs)
         self._external = {buffer: number for number, buffer in enumerate(external)}
@@ -124,18 +123,12 @@ class Plan:
         return self.job.fault_address if isinstance(parameter, FaultCell) else memory.address_of(parameter)
 
     def _address(self, buffer: Buffer, packing: Packing | None) -> int:
-        constant = buffer.constant
-        if constant is None:
-            offset = self._arena.offsets.get(buffer)
-            return 0 if offset is None else memory.address_of(self._memory) + offset
-
-        def make() -> _Weight:
-            if packing is None:  # It stays where it lies, which may be in a mapped file.
-                return _Weight(np.ascontiguousarray(constant.value))
-            return _Weight(self._slabs.copy(packing.pack(constant)))
-
-        self.weights.append(self._store.get((constant.key, packing), make))
-        return memory.address_of(self.weights[-1].array)
+        if buffer.constant is not None:
+            array = self.weights[buffer.constant.key, packing].array
+            assert array is not None
+            return memory.address_of(array)
+        offset = self._arena.offsets.get(buffer)
+        return 0 if offset is None else memory.address_of(self._memory) + offset
 
     def _take(self, buffer: Buffer, value: Array | DeviceTensor) -> Array | StateTensor:
         if isinstance(value, StateTensor):

@@ -108,9 +108,9 @@ def test_a_new_shape_compiles_nothing_and_packs_nothing(best, monkeypatch):
     first = plan_for(layer(20), best, store=store)
     monkeypatch.setattr(jit, "Routine", None)
     for rows in (9, 21, 77):
-        assert [id(weight) for weight in plan_for(layer(rows), best, store=store).weights] == list(
-            map(id, first.weights)
-        )
+        weights = plan_for(layer(rows), best, store=store).weights
+        assert weights.keys() == first.weights.keys()
+        assert all(weight is first.weights[key] for key, weight in weights.items())
 
 
 @pytest.mark.parametrize("rows", [1, 64])
@@ -123,7 +123,7 @@ def test_narrow_weights_stay_narrow(best, rows):
     for bytes_each, make in makers.items():
         m = Maker()
         plan = plan_for(m.graph(make(m)), best)
-        assert sum(weight.array.nbytes for weight in plan.weights) < 1.1 * bytes_each * 512 * 512
+        assert sum(weight.array.nbytes for weight in plan.weights.values()) < 1.1 * bytes_each * 512 * 512
 
 
 def test_a_bad_index_leaves_the_state_as_it_was(best):
