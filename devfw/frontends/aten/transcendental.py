@@ -3,6 +3,8 @@
 import functools
 import math
 
+import numpy as np
+
 from devfw.frontends.aten.common import absolute, cos, equal, exp, isnan, log, log1p, sin, sqrt, tanh
 from devfw.frontends.aten.promotion import elementwise
 from devfw.ir import Node, ops
@@ -38,7 +40,8 @@ def _logarithm(x: Node, base: int) -> Node:
     """Models take the floor of these, so a power of the base must not come out a rounding error short."""
     value = log(x) / math.log(base)
     whole = ops.pointwise("round", value)
-    return ops.where(absolute(value - whole) < absolute(whole) * 2.0 ** (-5.5 * x.dtype.itemsize), whole, value)
+    rounding_error = absolute(whole) * (2 * float(np.finfo(x.dtype).eps))
+    return ops.where(absolute(value - whole) < rounding_error, whole, value)
 
 
 @elementwise("logaddexp", operands=2, to_float=True)
