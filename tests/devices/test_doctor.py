@@ -54,6 +54,7 @@ def test_no_driver_in_a_container(vulkan, doctor, monkeypatch, tmp_path):
     assert "VK_DRIVER_FILES limits" in report
 
 
+@pytest.mark.slow
 def test_a_working_driver_and_the_config_that_chose_it(vulkan, doctor, tmp_path):
     (tmp_path / "devfw.toml").write_text('device = "vulkan:0"')
     report = doctor()
@@ -82,6 +83,7 @@ SOUND = "import devfw, os\nfrom devfw_reference import destroy, execute, init, i
 WRONG = "@devfw.hookimpl\ndef execute(handle, inputs): return [x * 2 for x in devfw.ir.evaluate(handle, inputs)]"
 
 
+@pytest.mark.slow
 def test_broken_and_crashing_plugins_and_a_bad_config(doctor, plugins, monkeypatch, tmp_path):
     crash = "@devfw.hookimpl\ndef is_available(): os._exit(70)"
     plugins({"unimportable": "import no_such_library", "crashes": SOUND + crash})
@@ -93,6 +95,7 @@ def test_broken_and_crashing_plugins_and_a_bad_config(doctor, plugins, monkeypat
     assert "Did you mean 'device'" in report
 
 
+@pytest.mark.slow
 def test_a_wrong_device_fails_the_self_test_and_the_check(doctor, plugins, python, monkeypatch, pytestconfig):
     plugins({"wrong": SOUND + WRONG})
     monkeypatch.setenv("DEVFW_PLUGINS", "wrong,reference")

@@ -51,6 +51,7 @@ assert abs(devfw.compile(layer(), device={device!r}, strict=True)(rows()) - laye
 """
 
 
+@pytest.mark.slow
 def test_a_model_loads_whatever_state_the_cache_is_in(device, folder, python, monkeypatch):
     python(_SCRIPT.format(device=device))
     for path in folder.rglob("*"):

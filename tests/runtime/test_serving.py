@@ -77,6 +77,7 @@ def test_close_waits_for_running_calls(register, caplog):
     assert (plugin.live, caplog.text) == ({}, "")
 
 
+@pytest.mark.slow
 def test_programs_and_targets_go_to_other_processes(device):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         job = pool.submit(serve, layer(), devfw.Target.from_device(device), rows())
