@@ -40,6 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--text", type=Path, help="a UTF-8 file")
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--length", type=int, default=256)
@@ -56,9 +57,9 @@ def main() -> None:
         reference = perplexity(module, windows)
         print(f"{name}, {len(windows)} windows of {options.length} tokens\n  transformers {reference:.3f}", flush=True)
         program = devfw.export(module, (windows[0],))
-        for label, settings in SETTINGS.items():
+        for label in options.settings:
             with devfw.compile(
-                program, device=options.device, options={"cpu": {"threads": torch.get_num_threads()}}, **settings
+                program, device=options.device, options={"cpu": {"threads": torch.get_num_threads()}}, **SETTINGS[label]
             ) as model:
                 found = perplexity(model, windows)
             print(f"  {label:12} {found:.3f} {found / reference - 1:+.2%}", flush=True)

@@ -21,7 +21,7 @@ from devfw.program import Argument, Block, Call, Method, Program, Ref, StateRef,
 from devfw.wording import suggestion
 
 BITS = {"int8": 8, "int4": 4}
-GROUP = 32
+GROUP = 32  # int8 has groups too: with one scale a row, outliers cost distilgpt2 over 1% in perplexity.
 
 _SHORTEST_ROW = 16  # A shorter row gains little, as it needs a scale too.
 _BLOCK_ELEMENTS = 1 << 17  # Packed at a time, which keeps the search in a core's cache.
@@ -60,7 +60,7 @@ def checked_weights(weights: str | None) -> str | None:
 
 def quantize(program: Program, weights: str | None) -> Program:
     """`program` with the weights of its products, embeddings and convolutions packed as "int8" or "int4"."""
-    if weights is None or checked_weights(weights) is None:
+    if (weights := checked_weights(weights)) is None:
         return program
     roles: dict[str, Role] = {}
     for method in program.methods.values():
@@ -73,8 +73,8 @@ def quantize(program: Program, weights: str | None) -> Program:
             if matrix is None or not arrays.keys().isdisjoint(_part_names(name)):
                 continue
             # Convolutions reuse each weight many times, so four bits would cost them accuracy and gain no speed.
-            grouped = BITS[weights] == 4 and role != "filters" and matrix.shape[1] % GROUP == 0
-            if (packed := _pack(matrix, 4 if grouped else 8)) is not None:
+            is_int4 = BITS[weights] == 4 and role != "filters" and matrix.shape[1] % GROUP == 0
+            if (packed := _pack(matrix, 4 if is_int4 else 8)) is not None:
                 recipes[name] = _Recipe(arrays.pop(name), role, packed.bits)
                 arrays.update(zip(_part_names(name), packed[:2], strict=True))
     methods = {name: _unpacking(method, recipes) for name, method in program.methods.items()}
@@ -143,12 +143,12 @@ def _pack(matrix: Array, bits: int) -> Packed | None:
     if len(blocks) < len(results):
         return None
     codes, scales = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
-    return Packed(codes, _narrowed(scales) if bits == 4 else scales, bits)
+    return Packed(codes, _narrowed(scales), bits)
 
 
 def _narrowed(scales: Array) -> Array:
     """Halves, unless the weight is so large or so small that they would lose its scales."""
-    fits = 16 * np.finfo(FLOAT16).tiny <= np.abs(scales).max() <= np.finfo(FLOAT16).max
+    fits = np.finfo(FLOAT16).tiny <= np.abs(scales).max() <= np.finfo(FLOAT16).max
     return scales.astype(FLOAT16) if fits else scales
 
 
@@ -158,8 +158,11 @@ def _ratio(numerator: Array, denominator: Array) -> Array:
 
 
 def _int8_rows(rows: Array) -> tuple[Array, Array]:
-    scales = np.abs(rows).max(1, keepdims=True) / 127
-    return (np.rint(_ratio(rows, scales)).clip(-127, 127) + 128).astype(UINT8), scales
+    """A row that does not divide into groups is one group."""
+    groups = rows.reshape(len(rows), 1 if rows.shape[1] % GROUP else rows.shape[1] // GROUP, -1)
+    scales = np.abs(groups).max(2, keepdims=True) / 127
+    codes = np.rint(_ratio(groups, scales)).clip(-127, 127) + 128
+    return codes.astype(UINT8).reshape(rows.shape), scales[..., 0]
 
 
 def _int4_rows(rows: Array) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import dataclasses
 import inspect
+import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +28,8 @@ from devfw.program import Argument, Call, Dim, Method, Program, Ref, Spec, State
 _IMPLEMENTATION = "devfw"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _EXAMPLE_LENGTH = 3
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -101,7 +104,7 @@ transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
 transformers.AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
 
 
-def can_cache(model: Any) -> bool:
+def _can_cache(model: Any) -> bool:
     """Whether earlier tokens reach later ones through the replaceable attention function alone."""
     layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters
@@ -111,7 +114,7 @@ def can_cache(model: Any) -> bool:
 
 
 def has_experts(model: Any) -> bool:
-    """Whether each token gathers the weights of its own experts, so that many tokens at once would not fit in memory."""
+    """Whether each token gathers the weights of its own experts, so that many at once would not fit in memory."""
     return bool(model._can_set_experts_implementation())
 
 
@@ -181,7 +184,15 @@ def export_steps(model: Any, context: int, *, half_cache: bool) -> Program:
 
     The program has no state if the model's attention cannot be cached. The model is left as it was.
     """
-    cached = can_cache(model)
+    if _can_cache(model):
+        try:
+            return _export(model, context, cached=True, half_cache=half_cache)
+        except Unsupported as error:
+            _log.info("tracing again without a cache: %s", error)
+    return _export(model, context, cached=False, half_cache=half_cache)
+
+
+def _export(model: Any, context: int, *, cached: bool, half_cache: bool) -> Program:
     step = _Step(model, context, (torch.float16 if half_cache else torch.float32) if cached else None)
     examples = (torch.zeros(_EXAMPLE_LENGTH, dtype=torch.int64), torch.arange(_EXAMPLE_LENGTH))
     with _for_tracing(model, cached=cached):

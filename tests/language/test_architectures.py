@@ -10,7 +10,8 @@ from devfw.language.export import export_steps
 from tests.language.tiny import ARCHITECTURES, greedy, some_tokens, tiny_model
 
 QUICK = ("llama", "gpt2", "mistral", "gemma2")
-WITHOUT_CACHE = ("gptj", "gpt_neo", "bloom", "falcon", "lfm2")
+# Releases of transformers move such models to the attention interface one by one.
+MAY_LACK_CACHE = ("gptj", "gpt_neo", "bloom", "falcon", "lfm2")
 
 
 def assert_steps_match(module, device, lengths, tolerance=2e-4, precision="fp32"):
@@ -32,7 +33,7 @@ def assert_steps_match(module, device, lengths, tolerance=2e-4, precision="fp32"
 )
 def test_prompt_and_decode_steps(architecture):
     program = assert_steps_match(tiny_model(architecture), "reference", [9, 10, 11, 20])
-    assert bool(program.state) == (architecture not in WITHOUT_CACHE)
+    assert program.state or architecture in MAY_LACK_CACHE
 
 
 @pytest.mark.parametrize("architecture", ["llama", pytest.param("mistral", marks=pytest.mark.slow)])
@@ -60,10 +61,21 @@ def test_frequencies_that_depend_on_the_length_bound_the_context():
 
 
 def test_a_model_without_a_cache_says_so():
-    module, prompt = tiny_model("gptj", num_hidden_layers=1), some_tokens(30)
-    with pytest.warns(devfw.FallbackWarning, match="no cache for GPTJForCausalLM"):
+    module, prompt = tiny_model("bloom", num_hidden_layers=1), some_tokens(30)
+    with pytest.warns(devfw.FallbackWarning, match="no cache for BloomForCausalLM"):
         model = devfw.LanguageModel(module, device="reference")
     assert list(model.tokens(prompt, max_new_tokens=4, stop=())) == greedy(module, prompt, 4)
+
+
+@pytest.mark.slow
+def test_attention_with_a_bias_of_its_own_goes_without_a_cache():
+    def add_bias(_, args, kwargs):
+        mask = kwargs["attention_mask"]
+        return args, kwargs | {"attention_mask": mask + torch.arange(mask.shape[-1]) / 4}
+
+    module = tiny_model(num_hidden_layers=1)
+    module.model.layers[0].self_attn.register_forward_pre_hook(add_bias, with_kwargs=True)
+    assert not assert_steps_match(module, "reference", [9, 10]).state
 
 
 def test_the_module_is_left_as_it_was():

@@ -12,7 +12,7 @@ from devfw.ir import ops
 from devfw.quantize import quantize
 
 # The error of a weight of normal values, as a share of its size, with a little room.
-ERRORS = {"int8": 0.008, "int4": 0.085}
+ERRORS = {"int8": 0.006, "int4": 0.085}
 
 
 class EveryKind(torch.nn.Module):
