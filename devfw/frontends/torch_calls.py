@@ -8,6 +8,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from devfw.errors import Unsupported
@@ -209,8 +210,9 @@ class CallWriter:
     def _op(self, node: torch.fx.Node) -> Any:
         op, named = table_name(node.target), named_arguments(node)
         if op.startswith(_LAYOUT_QUERIES):
+            # Export asserts bounds on an offset that depends on data. Here, no tensor has an offset.
             only_bounded = all(user.target in (operator.ge, operator.le) for user in node.users)
-            return 0 if only_bounded and node.meta["val"].node.hint is None else self.size(node.meta["val"])
+            return 0 if only_bounded and free_unbacked_symbols(node.meta["val"]) else self.size(node.meta["val"])
         outputs = tensors_of(node)
         if "pin_memory" in named and "dtype" in named and len(outputs) == 1:
             named["dtype"] = outputs[0].dtype  # A factory's default is torch's default type at the time of export.
@@ -236,13 +238,14 @@ class CallWriter:
         order = [int(axis) for axis in tensor.dim_order()]
         stored = self.emit("aten.permute.default", self._values[base], tuple(order))
         offset = self.size(given.meta["val"].storage_offset()) if args[-1] is None else args[-1]
+        offset = self.emit("operator.sub", offset, self.size(tensor.storage_offset()))
         result = self.emit(op, stored, *args[1:-1], offset, label=_label(node))
         if "scatter" not in op:
             return result
         if base is given:
             return self.emit("aten.permute.default", result, tuple(map(order.index, range(tensor.ndim))))
         view = given.meta["val"]
-        layout = self._argument((tuple(view.shape), view.stride(), view.storage_offset()))
+        layout = self._argument((tuple(view.shape), view.stride(), view.storage_offset() - tensor.storage_offset()))
         return self.emit("aten.as_strided.default", result, *layout)
 
     def _cond(self, node: torch.fx.Node) -> Any:

@@ -51,9 +51,11 @@ def table_name(target: Any) -> str:
     return str(target).replace("_.", ".") if target._schema.is_mutable and target.namespace == "aten" else str(target)
 
 
-def _changes_statistics(node: torch.fx.Node) -> bool:
-    """Batch norm's schema does not say that it writes."""
-    return node.target is torch.ops.aten.batch_norm.default and named_arguments(node)["training"]
+def _hides_its_effect(node: torch.fx.Node) -> bool:
+    """No schema says that batch norm writes in training, or that a strided view reads its input's whole storage."""
+    if node.target is torch.ops.aten.batch_norm.default:
+        return bool(named_arguments(node)["training"])
+    return "as_strided" in str(node.target)
 
 
 def inlined_body(node: torch.fx.Node) -> tuple[torch.fx.GraphModule, tuple[Any, ...]] | None:
@@ -84,7 +86,7 @@ def _needs_tracing_again(graph: torch.fx.Graph) -> bool:
             if block is None or _needs_tracing_again(block[0].graph):
                 return True
         elif isinstance(node.target, torch._ops.OpOverload) and not is_check(node.target):
-            if table_name(node.target) not in TABLE or _changes_statistics(node):
+            if table_name(node.target) not in TABLE or _hides_its_effect(node):
                 return True
             if (
                 node.target._schema.is_mutable

@@ -70,6 +70,14 @@ def test_a_change_in_place_reaches_earlier_views():
     assert_same(on_reference(function, (x := normal(2, 3),))(x), function(x))
 
 
+def test_a_strided_view_sees_a_change_in_place():
+    def function(x):
+        return (x * 2).relu_()[1:].as_strided((2, 2), (1, 1))
+
+    x = T([1.0, -2, 3, -4])
+    assert_same(on_reference(function, (x,))(x), function(x))
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

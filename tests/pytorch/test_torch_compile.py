@@ -169,6 +169,13 @@ def test_mutations_aliases_and_strides_are_as_in_eager():
     assert transposed.stride() == (1, 3)
 
 
+def test_strides_count_from_the_start_of_an_input_that_is_a_view():
+    def overlapping(x):
+        return x.as_strided((2, 2), (1, 1)) + 1
+
+    assert_agree(compiled(overlapping), overlapping, torch.arange(9.0)[2:6])
+
+
 def test_gradients_come_from_torch_with_a_warning(models):
     layer, x = nn.Linear(4, 1), torch.randn(2, 4)
     with pytest.warns(devfw.FallbackWarning, match="gradients are needed"):

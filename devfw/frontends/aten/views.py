@@ -190,7 +190,7 @@ def strided_positions(x: Node, sizes: Ints, strides: Ints, offset: int | None) -
     """Where each element of a strided view lies in `x`, which is taken to be the whole storage, in row-major order."""
     dtype = INT32 if x.size < 2**31 else INT64
     reach = (offset or 0) + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    require(0 in sizes or reach < x.size, f"the view reaches beyond {x}")
+    require(0 in sizes or 0 <= (offset or 0) <= reach < x.size, f"the view reaches beyond {x}")
     steps = (along(iota(size, dtype) * strides[axis], axis, len(sizes)) for axis, size in enumerate(sizes))
     return sum(steps, ops.constant(offset or 0, dtype))
 
