@@ -70,21 +70,34 @@ class Entry:
         self.row: Row = {"model": subject.name, "batch": subject.batch, "precision": precision, "contender": contender}
 
     def load(self) -> None:
+        """The work that other processes on the GPU cannot spoil."""
         if self.contender in ("eager", "graph"):
             import torch
 
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            self.run = PEERS[self.contender](self.subject, self.precision)
-            self.run()
-            torch.cuda.reset_peak_memory_stats()  # cuDNN's search for algorithms takes memory that no call does.
-            self.run()
-            self.row["bytes"] = torch.cuda.max_memory_allocated() - before
-        elif self.contender in PEERS:
+            torch.cuda.init()
+            return
+        if self.contender in PEERS:
             self.run = PEERS[self.contender](self.subject, self.precision)
         else:
             self._load_devfw(tuned=False)
         self.run()
+        if self.contender == "tuned":
+            self._tune()  # Only to compile the candidates. It is done again once the GPU is free.
+
+    def _load_torch(self) -> None:
+        """cuDNN times its algorithms here, so this needs the GPU to itself."""
+        import torch
+
+        before = torch.cuda.memory_allocated()
+        self.run = PEERS[self.contender](self.subject, self.precision)
+        self.run()
+        torch.cuda.reset_peak_memory_stats()  # The search takes memory that no later call does.
+        self.run()
+        self.row["bytes"] = torch.cuda.max_memory_allocated() - before
+
+    def _tune(self) -> None:
+        for part in trace(self.model.method(), self.subject.arrays):
+            part.backend.call("tune", handle=part.handle, inputs=part.inputs, report=lambda done, total: None)
 
     def _load_devfw(self, *, tuned: bool) -> None:
         from devfw_vulkan.context import Context
@@ -98,9 +111,10 @@ class Entry:
         self.model, self.run, self.row["bytes"] = model, lambda: model(*arrays), device.allocated_bytes - before
 
     def measure(self, paced: bool) -> None:
-        if self.contender == "tuned":
-            for part in trace(self.model.method(), self.subject.arrays):
-                part.backend.call("tune", handle=part.handle, inputs=part.inputs, report=lambda done, total: None)
+        if self.contender in ("eager", "graph"):
+            self._load_torch()
+        elif self.contender == "tuned":
+            self._tune()
             self._load_devfw(tuned=True)
         gpu_clock()
         self.row |= {"seconds": median_seconds(self.run), "clock": gpu_clock(), "error": self.subject.error(self.run())}
