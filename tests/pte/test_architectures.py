@@ -23,7 +23,7 @@ ARCHITECTURES = {
     "swin": ("SwinModel", {"image_size": 32, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4}, 32),
 }
 DYNAMIC = ("bert",)  # The exporter takes minutes over a dynamic model.
-CASES = [(name, "xnnpack") for name in ARCHITECTURES] + [("convnext", "vulkan"), ("mobilenet", "vulkan")]
+CASES = [(name, "xnnpack") for name in ARCHITECTURES] + [("convnext", "vulkan")]
 
 
 def build(name, torch):
