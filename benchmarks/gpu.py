@@ -204,15 +204,21 @@ def measure_all(subjects: list[Subject], skipped: set[str], device: str) -> Iter
 
 
 def startup_seconds(subject: Subject, device: str) -> dict[str, float]:
-    """From the start of `devfw run` to its end, with empty caches (the driver's too) and then with full ones."""
-    command = [sys.executable, "-m", "devfw", "run", subject.path(".dfw"), "--device", device]
+    """From the start of `devfw run` to its result, with empty caches (the driver's too) and then with full ones."""
+    command = [sys.executable, "-u", "-m", "devfw", "run", subject.path(".dfw"), "--device", device]
     seconds = {}
     with tempfile.TemporaryDirectory() as caches:
         names = ("DEVFW_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR")
         for state in ("cold", "warm"):
             start = time.perf_counter()
-            subprocess.run(command, env=os.environ | dict.fromkeys(names, caches), check=True, capture_output=True)
-            seconds[state] = time.perf_counter() - start
+            with subprocess.Popen(
+                command, env=os.environ | dict.fromkeys(names, caches), stdout=subprocess.PIPE
+            ) as run:
+                run.stdout.readline()
+                seconds[state] = time.perf_counter() - start
+                run.communicate()
+            if run.returncode:
+                raise subprocess.CalledProcessError(run.returncode, command)
     return seconds
 
 

@@ -111,7 +111,7 @@ def tables(results: dict[str, Any]) -> str:
             _table("Relative L2 error @ the GPU's clock in MHz:", [*first, *TITLES.values()], checks),
             _table("Other conditions, in milliseconds (@ MHz):", [*first, *more], others),
             *(
-                f"{name}, a whole `devfw run`: {s['cold']:.2f} s cold, {s['warm']:.2f} s warm."
+                f"{name}, from process start to first result: {s['cold']:.2f} s cold, {s['warm']:.2f} s warm."
                 for name, s in results["startup"].items()
             ),
             *(
