@@ -12,6 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import devfw
+from devfw.frontends.torch_values import tensor_from
 
 # From the best outcome to the worst. An entry's verdict is the worst among its samples.
 VERDICTS = ("no export", "device", "fallback", "refused", "wrong", "crash")
@@ -107,7 +108,7 @@ def _compare(name: str, sample: Sample, actual: list[Any]) -> None:
         if not isinstance(expected, torch.Tensor):
             torch.testing.assert_close(got, expected, equal_nan=True)
             continue
-        got = torch.as_tensor(got)
+        got = got if sample.inputs else tensor_from(got)  # With no tensor to take after, a program gives numpy.
         if name.startswith(_UNINITIALISED):
             got, expected = torch.zeros_like(got), torch.zeros_like(expected)
         tolerance = _TOLERANCES.get(expected.dtype, 0)
