@@ -62,16 +62,16 @@ def load(buffer: Buffer, layout: Layout | None = None) -> Expr:
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every expression under `roots` once, arguments first."""
     seen: dict[Expr, None] = {}
-
-    def visit(expr: Expr) -> None:
-        if expr not in seen:
-            for arg in expr.args:
-                visit(arg)
-            seen[expr] = None
-
     for root in roots:
-        visit(root)
+        _visit(root, seen)
     return list(seen)
+
+
+def _visit(expr: Expr, seen: dict[Expr, None]) -> None:
+    if expr not in seen:
+        for arg in expr.args:
+            _visit(arg, seen)
+        seen[expr] = None
 
 
 def places(roots: Iterable[Expr]) -> list[Place]:

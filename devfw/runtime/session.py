@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 from devfw.errors import OutOfMemory
 from devfw.program import Program
-from devfw.runtime import fallbacks, tensors
+from devfw.runtime import collector, fallbacks, tensors
 from devfw.runtime.placement import Placement
 
 MAX_PLANS = 16  # For each stage of a method. A plan holds working memory on the device, and is quick to make again.
@@ -62,7 +62,8 @@ class Session:
 
     def add_plan(self, cache: OrderedDict[Hashable, P], key: Hashable, make: Callable[[], P]) -> P:
         # A store's entries last while a handle uses them, so evict after making, and always spare the newest plan.
-        plan = cache[key] = self._made_with_room(make)
+        with collector.paused():
+            plan = cache[key] = self._made_with_room(make)
         _trim(cache, MAX_PLANS)
         self._close_at_exit()
         return plan

@@ -58,7 +58,7 @@ class _Function:
         self.head = [part for part in instructions if _opcode(part) in (_FUNCTION, _PARAMETER)]
         self.callees = {part[3] for part in instructions if _opcode(part) == _FUNCTION_CALL}
         self.mentioned = {part[2] for part in instructions if len(part) > 2}  # Every id that it defines is among them.
-        self.code = array("I", (word for part in instructions for word in part))
+        self.code = array("I", b"".join(instructions))
 
 
 class _Module:

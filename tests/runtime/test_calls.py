@@ -1,7 +1,9 @@
 """What a call takes and gives."""
 
 import collections
+import gc
 import pickle
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -186,3 +188,11 @@ def test_misuse_of_compile_is_explained():
         devfw.compile(layer(), (rows(),))
     with pytest.raises(devfw.Error, match="Send its Program"):
         pickle.dumps(devfw.compile(layer(), device="reference"))
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_making_a_plan_leaves_the_garbage_collector_as_it_was(enabled, request):
+    request.addfinalizer(gc.enable)
+    (gc.enable if enabled else gc.disable)()
+    devfw.load(Path(__file__).parents[2] / "examples" / "sort.pte", device="reference").close()
+    assert gc.isenabled() == enabled

@@ -5,13 +5,18 @@ import pytest
 import devfw
 from devfw import testing
 from devfw.ir import dtypes, ops
-from tests.vulkan.harness import PROFILES, check, graph_of, opened, random, target, weight
+from tests.vulkan.harness import check, graph_of, opened, random, target, weight
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
 QUICK = ["conv-3x3_odd", "attention-mask_and_limit", "matmul-weight-float16-odd", "graph-computed_indices"]
-HEAVY = ("matmul", "conv", "pool", "attention", "graph", "reduce", "softmax", "norm", "scatter", "state", "lifecycle")
-WHOLE = [name for name in testing.names() if name.startswith(HEAVY) and "float64" not in name]
+# The ops whose shaders depend on the limits. Other types change only the loads, which the plain suite covers.
+TILED = [
+    name
+    for name in testing.names()
+    if name.startswith(("matmul", "conv", "attention", "graph", "softmax", "norm", "state", "lifecycle"))
+    and not any(word in name for word in ("float16", "float64", "int"))
+]
 
 
 def assert_passes(profile, name):
@@ -25,10 +30,15 @@ def test_a_few_cases_within_the_guaranteed_limits(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", WHOLE)
-@pytest.mark.parametrize("profile", PROFILES)
-def test_conformance(profile, name):
-    assert_passes(profile, name)
+@pytest.mark.parametrize("name", TILED)
+def test_conformance_within_the_guaranteed_limits(name):
+    assert_passes("guaranteed", name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", testing.names("graph-*-float32"))
+def test_whole_layers_under_the_rules_for_a_large_gpu(name):
+    assert_passes("large", name)
 
 
 def half_product(x):

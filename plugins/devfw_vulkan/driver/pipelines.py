@@ -1,7 +1,7 @@
 """Compiling pipelines: once a process, in parallel, and through a cache on disk."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import devfw.cache
@@ -49,13 +49,13 @@ class Pipelines:
             if not missing:
                 return
             cache = self._cache if persist else NULL
-            parallel_map(lambda shader: self._compile(shader, cache), missing)
+            linked = {shader: linker.link(shader) for shader in missing}  # Python, so threads would not help.
+            parallel_map(lambda shader: self._compile(shader, *linked[shader], cache), missing)
             if persist:
                 self._save()
 
-    def _compile(self, shader: Shader, cache: Any) -> None:
+    def _compile(self, shader: Shader, code: Sequence[int], constants: dict[int, int], cache: Any) -> None:
         device = self._device
-        code, constants = linker.link(shader)
         info, words = vk.VkShaderModuleCreateInfo(), ffi.from_buffer("uint32_t[]", code)
         info.codeSize, info.pCode = 4 * len(code), words
         module, destroy_module = device.child(self, "ShaderModule", info)
