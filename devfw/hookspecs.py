@@ -74,7 +74,7 @@ def options_model() -> type[BaseModel]:
 
 
 class KernelTime(NamedTuple):
-    """One kernel of a profile. `sources` are the `Node.source`s that it computes, and `nbytes` is its memory traffic."""
+    """One kernel of a profile. `sources` are the `Node.source`s that it computes, and `nbytes` its memory traffic."""
 
     name: str
     seconds: float
