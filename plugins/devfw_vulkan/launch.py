@@ -58,7 +58,7 @@ class Launch:
         self.zeroed: list[Buffer] = []  # Buffers of its own that must start as zeros, and that it leaves so.
         self.detail = ""
         self._slots: dict[Hashable, int] = {}
-        self._hooks: dict[str, Hook] = {}
+        self._bodies: dict[str, list[Call]] = {}  # Not the hooks: they point back here, and cycles linger.
 
     def slot(self, key: Hashable, *words: Word) -> int:
         """Where the parameters known as `key` start."""
@@ -68,8 +68,9 @@ class Launch:
         return self._slots[key]
 
     def hook(self, name: str) -> Hook:
-        self._hooks[name] = Hook(self)
-        return self._hooks[name]
+        hook = Hook(self)
+        self._bodies[name] = hook.calls
+        return hook
 
     def sizes(self, **values: int) -> None:
         for name, value in values.items():
@@ -99,7 +100,7 @@ class Launch:
 
     def shader(self) -> Shader:
         constants = tuple((name, int(value)) for name, value in self.constants.items())
-        hooks = tuple((name, tuple(hook.calls)) for name, hook in self._hooks.items())
+        hooks = tuple((name, tuple(calls)) for name, calls in self._bodies.items())
         subgroup_size = self.device.subgroup_size if "SUBGROUP" in self.constants else 0
         return Shader(self.name, constants, hooks, subgroup_size, self.device.preserves_inf_nan)
 
