@@ -61,9 +61,10 @@ class Transformed:
 
     def pack(self, constant: Constant) -> Array:
         matrix, (outputs, _, _, channels) = _matrices(self.tile).weight, constant.shape
-        panels = in_panels(dtypes.convert(constant.value, FLOAT32).reshape(outputs, -1), self.isa, FLOAT32)
-        transformed: Array = np.kron(matrix, matrix).astype(FLOAT32) @ panels.reshape(len(panels), 9, -1)
-        return transformed.reshape(len(panels), -1, channels, panels.shape[-1])
+        taps = dtypes.convert(constant.value, FLOAT32).reshape(outputs, 9, channels)
+        # Panels come last. A ragged last one repeats columns, which two tasks then write, so the copies must be equal.
+        panels = in_panels((np.kron(matrix, matrix).astype(FLOAT32) @ taps).reshape(outputs, -1), self.isa, FLOAT32)
+        return panels.reshape(len(panels), -1, channels, panels.shape[-1])
 
 
 def tile_size(build: Build) -> int | None:
