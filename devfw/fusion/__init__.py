@@ -3,7 +3,7 @@
 from devfw.fusion.build import Builder
 from devfw.fusion.kernel import Buffer, Expr, Kernel, Place, Policy, Schedule, Write, load, places, reindex, walk
 from devfw.fusion.layout import Layout
-from devfw.fusion.memory import Arena, buffers_by_level, plan_memory
+from devfw.fusion.memory import Arena, plan_memory
 from devfw.fusion.merge import Merger
 from devfw.fusion.weights import Quantized, quantized
 from devfw.ir import Graph
@@ -19,7 +19,6 @@ __all__ = [
     "Quantized",
     "Schedule",
     "Write",
-    "buffers_by_level",
     "load",
     "places",
     "plan_memory",

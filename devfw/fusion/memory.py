@@ -7,19 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from devfw.fusion.kernel import Buffer, Kernel
+from devfw.fusion.kernel import Buffer
 
 
 class Arena(NamedTuple):
     size: int
     offsets: dict[Buffer, int]
-
-
-def buffers_by_level(levels: Sequence[Sequence[Kernel]]) -> list[list[Buffer]]:
-    return [
-        [buffer for kernel in level for buffer in (*kernel.reads(), *(write.place.buffer for write in kernel.writes))]
-        for level in levels
-    ]
 
 
 def plan_memory(levels: Sequence[Sequence[Buffer]], alignment: int, page: int = 1 << 62) -> Arena:

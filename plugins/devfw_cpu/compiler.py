@@ -14,7 +14,7 @@ from devfw_cpu.kernels.panels import format_of
 from devfw_cpu.kernels.step import Build, Parameter
 
 _KEPT_KERNELS = 1024
-_LARGE_RESULT = 1 << 17  # Elements, which no longer fit in the L2 cache.
+_LARGE_RESULT = 1 << 17  # Elements: too many for the L2 cache.
 
 GENERATORS: dict[str, Callable[[Build], None]] = {
     "map": maps.generate_map,

@@ -36,9 +36,6 @@ class Pipelines:
         info.initialDataSize, info.pInitialData = self._saved_bytes, data
         self._cache, _ = device.child(self, "PipelineCache", info)
 
-    def __contains__(self, shader: Shader) -> bool:
-        return shader in self._made
-
     def __getitem__(self, shader: Shader) -> Any:
         return self._made[shader]
 
