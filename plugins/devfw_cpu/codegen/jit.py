@@ -1,7 +1,6 @@
 """Turning LLVM text into machine code, through a cache in memory and one on disk."""
 
 import hashlib
-import itertools
 import os
 import threading
 from functools import cache, lru_cache
@@ -12,13 +11,12 @@ import llvmlite.binding as llvm
 
 from devfw import cache as disk
 from devfw_cpu.codegen.function import ENTRY, Function
-from devfw_cpu.isa import Isa
+from devfw_cpu.isa import Isa, architecture
 
 _NAMESPACE = "cpu"
-_RECIPE = 1  # Raise this when the same text would be compiled in another way.
+_RECIPE = 2  # Raise this when the same text would be compiled in another way.
 _KEPT_ROUTINES = 2048
 
-_serials = itertools.count()
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -28,23 +26,33 @@ class Routine:
     """Machine code, which stays loaded for as long as this object lives."""
 
     def __init__(self, machine_code: bytes) -> None:
-        library = llvm.JITLibraryBuilder().add_object_img(machine_code).add_current_process().export_symbol(ENTRY)
-        self._library = library.link(_linker(), f"devfw{next(_serials)}")
-        self.address: int = self._library[ENTRY]
+        # An engine frees its code only all at once, so each routine has its own.
+        with llvm.parse_assembly("") as placeholder:
+            self._engine = llvm.create_mcjit_compiler(placeholder, _new_machine(""))
+            self._engine.remove_module(placeholder)  # Or it would be compiled.
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+        self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address(ENTRY)
 
 
 @cache
-def _machine(cpu: str) -> Any:
+def _target() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu=cpu, opt=2, reloc="pic", codemodel="small", jit=True)
+    return llvm.Target.from_triple(llvm.get_process_triple())
 
 
-@cache
-def _linker() -> Any:
-    _machine("")
-    return llvm.create_lljit_compiler()
+def _new_machine(cpu: str) -> Any:
+    """The loader may map code and its constants gigabytes apart, and aborts if an offset cannot span that.
+
+    So the code model must stay the JIT's default, which has 64-bit addresses on x86. On Arm, llvmlite keeps the two in
+    one block.
+    """
+    relocations = "static" if architecture() == "x86_64" else "default"
+    return _target().create_target_machine(cpu=cpu, opt=2, reloc=relocations, codemodel="jitdefault", jit=True)
+
+
+_machine = cache(_new_machine)
 
 
 def machine_code(text: str, isa: Isa) -> bytes:
