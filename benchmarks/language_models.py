@@ -33,7 +33,8 @@ _GGUF_NAMES = {
 def _random_values(count: int) -> np.ndarray:
     """Values that halves hold exactly, and that 4 bits in groups of 32 do too, in devfw's format and in Q4_0.
 
-    Every contender, at every width, then has the same model, and one reference checks them all.
+    Every contender, at every width, then has the same model but for the 8-bit rounding of the output layer, and one
+    reference checks them all.
     """
     random = np.random.default_rng(0)
     steps = random.integers(-7, 8, (count // _GROUP, _GROUP), np.int8)
@@ -89,7 +90,8 @@ def write_gguf(model: transformers.PreTrainedModel, width: str, path: Path) -> N
             weight = weight.view(-1, 2, config.head_dim // 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
         if width == "fp16":
             return label, weight.half().numpy(), None
-        kind = gguf.GGMLQuantizationType.Q4_0
+        # The embedding is the output layer too, which devfw keeps in 8 bits.
+        kind = gguf.GGMLQuantizationType["Q8_0" if parts[-2] == "embed_tokens" else "Q4_0"]
         return label, gguf.quantize(weight.float().numpy(), kind), kind
 
     with ThreadPoolExecutor(8) as pool:

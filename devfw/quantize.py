@@ -30,9 +30,10 @@ _INT4_REACHES = (8.0, 7.0, 7.5, 8.5, 9.0, -7.0)
 
 # "rows" are summed along their last axis, "columns" along their first, and "filters" along all but their first.
 Role: TypeAlias = Literal["rows", "columns", "filters"]
+_LOOKUP = "aten.embedding.default"
 _READERS: dict[str, tuple[int, Role]] = {
     "aten.linear.default": (1, "rows"),
-    "aten.embedding.default": (0, "rows"),
+    _LOOKUP: (0, "rows"),
     "aten.addmm.default": (2, "columns"),
     "aten.matmul.default": (1, "columns"),
     "aten.mm.default": (1, "columns"),
@@ -52,6 +53,12 @@ class Packed(NamedTuple):
     bits: int
 
 
+class _Use(NamedTuple):
+    weight: str
+    role: Role
+    is_lookup: bool
+
+
 def checked_weights(weights: str | None) -> str | None:
     if weights is not None and (not isinstance(weights, str) or weights not in BITS):
         raise ConfigError(f"weights cannot be {weights!r}. {suggestion(weights, BITS)}")
@@ -63,9 +70,10 @@ def quantize(program: Program, weights: str | None) -> Program:
     if (weights := checked_weights(weights)) is None:
         return program
     roles: dict[str, Role] = {}
-    for method in program.methods.values():
-        for name, role in _uses(method.calls, {}):
-            roles.setdefault(name, role)
+    uses = [list(_uses(method.calls, {})) for method in program.methods.values()]
+    for use in itertools.chain.from_iterable(uses):
+        roles.setdefault(use.weight, use.role)
+    sensitive = _vocabulary_scorers(uses, program.weights)
     arrays, recipes = dict(program.weights), {}
     with progress.task(f"Packing the weights as {weights}"):
         for name, role in roles.items():
@@ -73,12 +81,29 @@ def quantize(program: Program, weights: str | None) -> Program:
             if matrix is None or not arrays.keys().isdisjoint(_part_names(name)):
                 continue
             # Convolutions reuse each weight many times, so four bits would cost them accuracy and gain no speed.
-            is_int4 = BITS[weights] == 4 and role != "filters" and matrix.shape[1] % GROUP == 0
+            is_int4 = (
+                BITS[weights] == 4 and role != "filters" and name not in sensitive and matrix.shape[1] % GROUP == 0
+            )
             if (packed := _pack(matrix, 4 if is_int4 else 8)) is not None:
                 recipes[name] = _Recipe(arrays.pop(name), role, packed.bits)
                 arrays.update(zip(_part_names(name), packed[:2], strict=True))
     methods = {name: _unpacking(method, recipes) for name, method in program.methods.items()}
     return Program(methods, arrays, program.state)
+
+
+def _vocabulary_scorers(uses: list[list[_Use]], weights: Mapping[str, Array]) -> set[str]:
+    """Each method's last product, if it has an output for each row of some embedding table.
+
+    No later layer averages its errors out. In four bits, this one weight more than doubles distilgpt2's perplexity.
+    """
+
+    def rows(use: _Use) -> int:
+        matrix = _as_matrix(weights.get(use.weight), use.role)
+        return 0 if matrix is None else len(matrix)
+
+    vocabularies = {rows(use) for method in uses for use in method if use.is_lookup}
+    products = ([use for use in method if not use.is_lookup] for method in uses)
+    return {method[-1].weight for method in products if method and rows(method[-1]) in vocabularies}
 
 
 def _part_names(name: str) -> tuple[str, str]:
@@ -98,7 +123,7 @@ def _transposes(call: Call) -> bool | None:
     return None
 
 
-def _uses(calls: Iterable[Call], views: dict[Argument, tuple[str, bool]]) -> Iterator[tuple[str, Role]]:
+def _uses(calls: Iterable[Call], views: dict[Argument, tuple[str, bool]]) -> Iterator[_Use]:
     """The weights that heavy calls read. `views` collects the values that show a weight, and whether transposed."""
 
     def behind(argument: Argument) -> tuple[str, bool] | None:
@@ -115,7 +140,8 @@ def _uses(calls: Iterable[Call], views: dict[Argument, tuple[str, bool]]) -> Ite
             continue
         name, is_transposed = view
         if role is not None:
-            yield name, role if not is_transposed else "columns" if role == "rows" else "rows"
+            role = role if not is_transposed else "columns" if role == "rows" else "rows"
+            yield _Use(name, role, call.op == _LOOKUP)
         elif call.results and (transposes := _transposes(call)) is not None:
             views[Ref(call.results[0])] = name, is_transposed != transposes
 

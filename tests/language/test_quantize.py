@@ -81,7 +81,7 @@ def test_each_kind_of_weight_is_packed_along_the_axis_that_is_summed(program):
     packed = quantize(program, "int4").weights
     shapes = {name.split(":")[0].split(".")[0]: array.shape for name, array in packed.items() if "codes" in name}
     tied = shapes.pop("table", None) or shapes.pop("head")
-    assert tied == (200, 32)
+    assert tied == (200, 64)
     assert shapes == {
         "columns": (48, 32),
         "ragged": (96, 48),
@@ -90,6 +90,14 @@ def test_each_kind_of_weight_is_packed_along_the_axis_that_is_summed(program):
         "filters": (64, 96),
     }
     assert quantize(quantize(program, "int4"), "int8").weights.keys() == packed.keys()
+
+
+@pytest.mark.parametrize(("outputs", "last_bits"), [(96, 8), (128, 4)], ids=["vocabulary", "classes"])
+def test_only_the_layer_that_scores_the_vocabulary_keeps_8_bits(outputs, last_bits):
+    layers = [torch.nn.Embedding(96, 64), torch.nn.Linear(64, 96), torch.nn.Linear(96, outputs)]
+    packed = devfw.export(torch.nn.Sequential(*layers), (torch.arange(3),), weights="int4").weights
+    bits = [8 * packed[f"{index}.weight:codes"].nbytes / layer.weight.numel() for index, layer in enumerate(layers)]
+    assert bits == [4, 4, last_bits]
 
 
 @pytest.mark.parametrize("weights", ERRORS)
