@@ -1,7 +1,10 @@
 """Turning LLVM text into machine code, through a cache in memory and one on disk."""
 
+import ctypes
 import hashlib
 import os
+import re
+import sys
 import threading
 from functools import cache, lru_cache
 from typing import Any
@@ -68,6 +71,14 @@ def machine_code(text: str, isa: Isa) -> bytes:
     return code
 
 
+def _bind_to_universal_runtime(text: str) -> None:
+    """Windows has several C libraries, and LLVM would take each function from whichever was loaded last."""
+    runtime = ctypes.CDLL("ucrtbase")
+    for name in re.findall(r"^declare [^@]*@(\w+)\(", text, re.MULTILINE):
+        if hasattr(runtime, name):
+            llvm.add_symbol(name, ctypes.cast(runtime[name], ctypes.c_void_p).value)
+
+
 @lru_cache(_KEPT_ROUTINES)
 def _load(text: str, isa: Isa) -> Routine:
     build = (_RECIPE, llvmlite.__version__, llvm.get_process_triple(), isa.llvm_cpu)
@@ -76,6 +87,8 @@ def _load(text: str, isa: Isa) -> Routine:
     if code is None:
         code = machine_code(text, isa)
         disk.write(_NAMESPACE, key, code)
+    if sys.platform == "win32":
+        _bind_to_universal_runtime(text)
     return Routine(code)
 
 
