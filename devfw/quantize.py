@@ -29,7 +29,11 @@ _BLOCK_ELEMENTS = 1 << 17  # Packed at a time, which keeps the search in a core'
 _INT4_REACHES = (8.0, 7.0, 7.5, 8.5, 9.0, -7.0)
 
 # "rows" are summed along their last axis, "columns" along their first, and "filters" along all but their first.
-Role: TypeAlias = Literal["rows", "columns", "filters"]
+# "experts" are a stack of matrices, of which a product gets those that an index picks.
+Role: TypeAlias = Literal["rows", "columns", "filters", "experts"]
+# Convolutions reuse each weight many times, so four bits would cost them accuracy and gain no speed. Picked experts are
+# unpacked by plain pointwise ops, which take several times as long over four bits.
+_INT4_ROLES = ("rows", "columns")
 _LOOKUP = "aten.embedding.default"
 _READERS: dict[str, tuple[int, Role]] = {
     "aten.linear.default": (1, "rows"),
@@ -41,6 +45,7 @@ _READERS: dict[str, tuple[int, Role]] = {
     "aten.convolution.default": (1, "filters"),
     **{f"aten.conv{rank}d.{form}": (1, "filters") for rank in (1, 2, 3) for form in ("default", "padding")},
 }
+_BATCHED_PRODUCTS = {"aten.bmm.default", "aten.matmul.default"}
 _COPIES = {"aten._to_copy.default", "aten.to.dtype", "aten.to.dtype_layout", "aten.to.device", "aten.expand.default"}
 _COPIES |= {f"aten.{name}.default" for name in ("alias", "clone", "contiguous", "detach", "type_as")}
 
@@ -69,41 +74,35 @@ def quantize(program: Program, weights: str | None) -> Program:
     """`program` with the weights of its products, embeddings and convolutions packed as "int8" or "int4"."""
     if (weights := checked_weights(weights)) is None:
         return program
-    roles: dict[str, Role] = {}
     uses = [list(_uses(method.calls, {})) for method in program.methods.values()]
+    matrices: dict[str, tuple[Array, Role]] = {}
     for use in itertools.chain.from_iterable(uses):
-        roles.setdefault(use.weight, use.role)
-    sensitive = _vocabulary_scorers(uses, program.weights)
+        if use.weight not in matrices and (matrix := _as_matrix(program.weights.get(use.weight), use.role)) is not None:
+            matrices[use.weight] = matrix, use.role
+    sensitive = _vocabulary_scorers(uses, {name: len(matrix) for name, (matrix, _) in matrices.items()})
+    # A router has a row for each expert. It is small, and an error in it picks another expert altogether.
+    router_rows = {len(program.weights[name]) for name, (_, role) in matrices.items() if role == "experts"}
     arrays, recipes = dict(program.weights), {}
     with progress.task(f"Packing the weights as {weights}"):
-        for name, role in roles.items():
-            matrix = _as_matrix(program.weights.get(name), role)
-            if matrix is None or not arrays.keys().isdisjoint(_part_names(name)):
+        for name, (matrix, role) in matrices.items():
+            if len(matrix) in router_rows or not arrays.keys().isdisjoint(_part_names(name)):
                 continue
-            # Convolutions reuse each weight many times, so four bits would cost them accuracy and gain no speed.
-            is_int4 = (
-                BITS[weights] == 4 and role != "filters" and name not in sensitive and matrix.shape[1] % GROUP == 0
-            )
-            if (packed := _pack(matrix, 4 if is_int4 else 8)) is not None:
+            takes_int4 = role in _INT4_ROLES and name not in sensitive and matrix.shape[1] % GROUP == 0
+            if (packed := _pack(matrix, BITS[weights] if takes_int4 else 8)) is not None:
                 recipes[name] = _Recipe(arrays.pop(name), role, packed.bits)
                 arrays.update(zip(_part_names(name), packed[:2], strict=True))
     methods = {name: _unpacking(method, recipes) for name, method in program.methods.items()}
     return Program(methods, arrays, program.state)
 
 
-def _vocabulary_scorers(uses: list[list[_Use]], weights: Mapping[str, Array]) -> set[str]:
+def _vocabulary_scorers(uses: list[list[_Use]], rows: Mapping[str, int]) -> set[str]:
     """Each method's last product, if it has an output for each row of some embedding table.
 
     No later layer averages its errors out. In four bits, this one weight more than doubles distilgpt2's perplexity.
     """
-
-    def rows(use: _Use) -> int:
-        matrix = _as_matrix(weights.get(use.weight), use.role)
-        return 0 if matrix is None else len(matrix)
-
-    vocabularies = {rows(use) for method in uses for use in method if use.is_lookup}
-    products = ([use for use in method if not use.is_lookup] for method in uses)
-    return {method[-1].weight for method in products if method and rows(method[-1]) in vocabularies}
+    vocabularies = {rows.get(use.weight) for method in uses for use in method if use.is_lookup}
+    products = ([use.weight for use in method if not use.is_lookup] for method in uses)
+    return {names[-1] for names in products if names and rows.get(names[-1]) in vocabularies}
 
 
 def _part_names(name: str) -> tuple[str, str]:
@@ -123,6 +122,12 @@ def _transposes(call: Call) -> bool | None:
     return None
 
 
+def _picks_along_first_axis(call: Call) -> bool:
+    if call.op == "aten.index.Tensor":
+        return isinstance(call.args[1], tuple) and len(call.args[1]) == 1
+    return call.op == "aten.index_select.default" and call.args[1] == 0
+
+
 def _uses(calls: Iterable[Call], views: dict[Argument, tuple[str, bool]]) -> Iterator[_Use]:
     """The weights that heavy calls read. `views` collects the values that show a weight, and whether transposed."""
 
@@ -131,28 +136,34 @@ def _uses(calls: Iterable[Call], views: dict[Argument, tuple[str, bool]]) -> Ite
             return argument.name, False
         return views.get(argument) if isinstance(argument, Ref) else None
 
+    picks: dict[Argument, str] = {}
     for call in calls:
         for argument in call.args:
             if isinstance(argument, Block):
                 yield from _uses(argument.calls, views)
+            elif call.op in _BATCHED_PRODUCTS and argument in picks:
+                yield _Use(picks[argument], "experts", is_lookup=False)
         position, role = _READERS.get(call.op, (0, None))
         if position >= len(call.args) or (view := behind(call.args[position])) is None:
             continue
         name, is_transposed = view
         if role is not None:
             role = role if not is_transposed else "columns" if role == "rows" else "rows"
-            yield _Use(name, role, call.op == _LOOKUP)
+            yield _Use(name, role, is_lookup=call.op == _LOOKUP)
         elif call.results and (transposes := _transposes(call)) is not None:
             views[Ref(call.results[0])] = name, is_transposed != transposes
+        elif call.results and _picks_along_first_axis(call):
+            picks[Ref(call.results[0])] = name
 
 
 def _as_matrix(weight: Array | None, role: Role) -> Array | None:
     """One row for each output channel, if the weight is worth packing."""
     if weight is None or weight.dtype not in {FLOAT32, *HALVES} or weight.size == 0:
         return None
-    if weight.ndim < 2 or (weight.ndim > 2 and role != "filters"):
+    if weight.ndim < 2 or (role != "filters" and weight.ndim != (3 if role == "experts" else 2)):
         return None
-    matrix = weight.T if role == "columns" else weight.reshape(len(weight), -1)
+    rows = math.prod(weight.shape[:2]) if role == "experts" else len(weight)
+    matrix = weight.T if role == "columns" else weight.reshape(rows, -1)
     return matrix if matrix.shape[1] >= _SHORTEST_ROW else None
 
 
@@ -222,7 +233,7 @@ class _Recipe(NamedTuple):
         steps: list[tuple[str, Argument]] = [("aten.to.dtype", self.original.dtype)]
         if self.role == "columns":
             steps.append(("aten.permute.default", (1, 0)))
-        elif self.role == "filters":
+        elif self.original.ndim > 2:
             steps.append(("aten.reshape.default", self.original.shape))
         parts = map(WeightRef, _part_names(name))
         calls = [Call("devfw.dequantize.default", (*parts, self.bits), (next(numbers),), name)]

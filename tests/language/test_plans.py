@@ -7,7 +7,7 @@ import pytest
 
 import devfw
 from devfw.ir import Constant, Graph, evaluate, ops
-from devfw.ir.dtypes import FLOAT32, INT64
+from devfw.ir.dtypes import FLOAT32, INT64, UINT8
 from devfw.language.export import export_steps
 from devfw.passes import optimize
 from devfw.quantize import quantize
@@ -94,3 +94,11 @@ def test_vulkan_takes_six_levels_a_layer_and_holds_each_weight_once(program, wei
         if isinstance(buffer.constant, Constant)
     }
     assert sum(held.values()) <= 1.02 * sum(array.nbytes for array in program.weights.values())
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+def test_only_the_picked_experts_are_unpacked(architecture):
+    program = quantize(export_steps(tiny_model(architecture).bfloat16(), 16, half_cache=True), "int8")
+    stacks = {array.size for name, array in program.weights.items() if "experts" in name and name.endswith("codes")}
+    held = [node for node in graph_of(program, 1).nodes if isinstance(node, Constant) and node.size in stacks]
+    assert [node.dtype for node in held] == [UINT8] * 4

@@ -111,6 +111,34 @@ def test_a_quantized_model_on_every_device(module, program, device, weights, len
     assert 0 < error_of(got, module(torch.from_numpy(ids)).detach().numpy()) < ERRORS[weights] * 7**0.5
 
 
+class Mixture(torch.nn.Module):
+    """The two ways in which models pick experts, with matrices that lie either way round."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = torch.nn.Linear(64, 4, bias=False)
+        self.up, self.down = (torch.nn.Parameter(torch.randn(4, 40, 64)) for _ in range(2))
+
+    def forward(self, x):
+        chosen = self.router(x).argmax(-1)
+        hidden = torch.bmm(self.up[chosen], x.unsqueeze(-1))
+        return (hidden.transpose(1, 2) @ self.down.index_select(0, chosen)).squeeze(1)
+
+
+@pytest.mark.parametrize("weights", ERRORS)
+def test_experts_get_8_bits_and_their_router_stays_exact(device, weights):
+    torch.manual_seed(0)
+    module, x = Mixture(), torch.randn(9, 64)
+    program = devfw.export(module, (x,), weights=weights)
+    assert {name: array.shape for name, array in program.weights.items() if "scales" not in name} == {
+        "router.weight": (4, 64),
+        "up:codes": (160, 64),
+        "down:codes": (160, 64),
+    }
+    with devfw.compile(program, device=device, strict=True) as model:
+        assert 0 < error_of(model(x), module(x).detach()) < ERRORS["int8"] * 2**0.5
+
+
 def test_a_model_of_bfloat16_keeps_its_type():
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(64, 32).bfloat16(), torch.randn(3, 64).bfloat16()

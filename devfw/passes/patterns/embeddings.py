@@ -1,8 +1,22 @@
-"""Looking up rows of a quantized table."""
+"""Looking up rows of a quantized table, or matrices of a quantized stack."""
 
-from devfw.fusion import quantized
+from devfw.fusion import Quantized, quantized
 from devfw.ir import Constant, Node, ops
-from devfw.ir.dtypes import FLOAT32, INT32
+from devfw.ir.dtypes import FLOAT32, FLOATS, INT32
+
+
+def _packed_table(table: Node) -> Quantized | None:
+    """The packed form of `table`, with one row for each index of its first axis."""
+    entries = table.shape[0]
+    while table.ndim > 2:
+        view = ops.origin(table)
+        if view.op not in ("reshape", "cast") or view.dtype not in FLOATS:
+            return None
+        table = view.inputs[0]
+    packed = quantized(ops.permute(table, (1, 0))) if table.ndim == 2 and table.shape[0] % entries == 0 else None
+    if packed is None:
+        return None
+    return Quantized(ops.reshape(packed.codes, (entries, -1)), ops.reshape(packed.scales, (entries, -1)), packed.bits)
 
 
 def packed_rows(node: Node) -> Node | None:
@@ -10,7 +24,7 @@ def packed_rows(node: Node) -> Node | None:
     if node.op != "gather" or node.attrs["axis"] != 0:
         return None
     table, indices = node.inputs
-    packed = quantized(ops.permute(table, (1, 0))) if isinstance(table, Constant) and table.ndim == 2 else None
+    packed = _packed_table(table) if isinstance(table, Constant) and table.size else None
     if packed is None:
         return None
     rows = ops.reshape(indices, (indices.size,))
