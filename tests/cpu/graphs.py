@@ -1,5 +1,9 @@
 """Small graphs, each sized to reach one path of the kernels, and a way to run them on any code path."""
 
+import ctypes
+import mmap
+import sys
+
 import numpy as np
 
 import devfw
@@ -35,6 +39,20 @@ class Maker:
 def plan_for(graph, isa, threads=1, store=None, **changes):
     settings = {"l1_bytes": 32 << 10, "l2_bytes": 512 << 10, "winograd": True, "strassen": True, **changes}
     return Plan(graph, Machine(isa, threads, **settings), devfw.device("cpu"), store or Store(), fuse=True)
+
+
+def fenced(array, *, at_end):
+    """A copy that touches a page which may not be read, so that a stray access crashes."""
+    if sys.platform == "win32":
+        return array
+    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    block = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
+    for fence in (0, pages + mmap.PAGESIZE):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + fence), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (pages - array.nbytes if at_end else 0)
+    copy = block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def assert_close(graph, arrays, outputs):

@@ -1,9 +1,6 @@
 """Every path of the kernels against the IR's meaning, on every instruction set."""
 
-import ctypes
 import dataclasses
-import mmap
-import sys
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -14,24 +11,10 @@ from devfw import testing
 from devfw.ir import ops
 from devfw_cpu import isa
 from devfw_cpu.codegen import jit
-from tests.cpu.graphs import CASES, Maker, assert_close, case, plan_for
+from tests.cpu.graphs import CASES, Maker, assert_close, case, fenced, plan_for
 
 LOWER = list(isa.runnable())[1:]
 FOREIGN = [other for other in (isa.AVX512, isa.AVX2, isa.NEON) if other.name not in isa.runnable()]
-
-
-def fenced(array, *, at_end):
-    """A copy that touches a page which may not be read, so that a stray access crashes."""
-    if sys.platform == "win32":
-        return array
-    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    block = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
-    for fence in (0, pages + mmap.PAGESIZE):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + fence), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (pages - array.nbytes if at_end else 0)
-    copy = block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 def check(name, path):

@@ -6,7 +6,7 @@ import pytest
 from devfw.ir import ops
 from devfw.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32
 from devfw_cpu import isa
-from tests.cpu.graphs import Maker, assert_close, plan_for
+from tests.cpu.graphs import Maker, assert_close, fenced, plan_for
 
 
 class RandomLayers(Maker):
@@ -101,7 +101,8 @@ def check(seed):
     layer = m.pick(m.matmul, m.conv, m.conv, m.pool, m.attention, m.row_op)()
     graph = m.graph(m.epilogue(m.epilogue(layer)), *m.pick((), (), (layer,)))
     path, cache = m.pick(*isa.runnable().values()), m.pick(1 << 13, 1 << 19)
-    assert_close(graph, m.arrays, plan_for(graph, path, m.pick(1, 3, 16), l2_bytes=cache).run(m.arrays))
+    plan, at_end = plan_for(graph, path, m.pick(1, 3, 16), l2_bytes=cache), m.pick(True, False)
+    assert_close(graph, m.arrays, plan.run([fenced(array, at_end=at_end) for array in m.arrays]))
 
 
 @pytest.mark.parametrize("seed", range(40))
