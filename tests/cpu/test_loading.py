@@ -1,4 +1,4 @@
-"""Machine code loads wherever the process has room for it, and goes when it is no longer used."""
+"""Machine code loads wherever the process has room for it, and is freed with its routine."""
 
 import sys
 
