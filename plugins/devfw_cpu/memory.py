@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from devfw.ir.dtypes import UINT8, Array, DType
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 32 << 20
+
+Empty = Callable[[tuple[int, ...], DType], Array]
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -58,8 +61,6 @@ class Slabs:
             taken, self._room = self._room[:nbytes], self._room[nbytes:]
         return taken
 
-    def copy(self, array: Array) -> Array:
-        """A row-major copy of `array`."""
-        copy = self._take(round_up(array.nbytes, CACHE_LINE))[: array.nbytes].view(array.dtype).reshape(array.shape)
-        copy[...] = array
-        return copy
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        return self._take(round_up(nbytes, CACHE_LINE))[:nbytes].view(dtype).reshape(shape)

@@ -32,7 +32,7 @@ def prepare(wanted: Iterable[tuple[Constant, Packing | None]], store: Store, thr
     def pack(key: Key) -> None:
         constant, packing = constants[key], key[1]
         # One that is read as it lies stays where it is, which may be in a mapped file.
-        weights[key].array = slabs.copy(packing.pack(constant)) if packing else np.ascontiguousarray(constant.value)
+        weights[key].array = packing.pack(constant, slabs.empty) if packing else np.ascontiguousarray(constant.value)
 
     missing = [key for key, weight in weights.items() if weight.array is None]
     if threads > 1 and sum(constants[key].nbytes for key in missing) > _BYTES_FOR_THREADS:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +17,7 @@ from devfw.ir.dtypes import FLOAT16, FLOAT32, INT64
 from devfw.store import Store
 from devfw_cpu import host, isa
 from devfw_cpu.codegen import jit
+from devfw_cpu.kernels import panels
 from tests.cpu.graphs import Maker, case, linear, plan_for, quantized
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or forks")
@@ -124,6 +126,20 @@ def test_narrow_weights_stay_narrow(best, rows):
         m = Maker()
         plan = plan_for(m.graph(make(m)), best)
         assert sum(weight.array.nbytes for weight in plan.weights.values()) < 1.1 * bytes_each * 512 * 512
+
+
+@pytest.mark.parametrize("columns", [1024, 1021])
+def test_packing_makes_no_second_copy_of_a_weight(best, columns):
+    weight, form = ops.constant(np.ones((512, columns), FLOAT32)), panels.dense_format(best, FLOAT32, 512)
+    room = np.empty(512 * 1024, FLOAT32)
+    tracemalloc.start()
+    try:
+        packed = form.pack(weight, lambda shape, _: room.reshape(shape))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (room == 1).all() and np.shares_memory(packed, room)
+    assert peak < weight.nbytes / 10
 
 
 def test_a_bad_index_leaves_the_state_as_it_was(best):

@@ -11,7 +11,7 @@ from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels.access import Cursor, digits, evaluate, finish
 from devfw_cpu.kernels.step import Build, Span
 from devfw_cpu.kernels.windows import Axis, axes_of, image_of, taps_inside
-from devfw_cpu.memory import CACHE_LINE, ceil_div
+from devfw_cpu.memory import CACHE_LINE, Empty, ceil_div
 
 _MOST_PIXELS = 8
 _MOST_TAPS = 32  # The last axis's taps are unrolled.
@@ -21,8 +21,11 @@ _MOST_TAPS = 32  # The last axis's taps are unrolled.
 class TapsFirst:
     """The weight as [taps][channels]."""
 
-    def pack(self, constant: Constant) -> Array:
-        return dtypes.convert(constant.value, dtypes.widened(constant.dtype)).reshape(constant.shape[0], -1).T
+    def pack(self, constant: Constant, empty: Empty) -> Array:
+        taps = dtypes.convert(constant.value, dtypes.widened(constant.dtype)).reshape(constant.shape[0], -1).T
+        packed = empty(taps.shape, taps.dtype)
+        packed[...] = taps
+        return packed
 
 
 def applies(build: Build) -> bool:

@@ -16,21 +16,28 @@ from devfw.ir.dtypes import FLOAT32, INT8, INT32, UINT8, Array, DType
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.isa import Isa
-from devfw_cpu.memory import round_up
+from devfw_cpu.memory import Empty, ceil_div
 
 _LONGEST_GROUP = 256
+_ROWS_AT_ONCE = 256
 
 
-def in_panels(matrix: Array, isa: Isa, dtype: DType) -> Array:
-    """[..., columns, depth] as [..., panels, depth, width]. Often a view, which the store then copies."""
+def in_panels(matrix: Array, isa: Isa, dtype: DType, empty: Empty = np.empty) -> Array:
+    """A copy of [..., columns, depth] as [..., panels, depth, width]."""
     *batch, columns, depth = matrix.shape
     lanes, width = isa.lanes(dtype), isa.panel_width(dtype)
+    panels, whole = empty((*batch, ceil_div(columns, width), depth, width), matrix.dtype), columns // width
+    source = matrix[..., : whole * width, :].reshape(*batch, whole, width, depth).swapaxes(-1, -2)
+    # Where each `k` is on a page of its own, a whole panel at a time would run out of the TLB.
+    block = _ROWS_AT_ONCE if matrix.strides[-1] > matrix.strides[-2] else max(depth, 1)
+    for start in range(0, depth, block):
+        panels[..., :whole, start : start + block, :] = source[..., start : start + block, :]
     if columns % width:
-        order = np.arange(round_up(columns, width))
-        if columns > lanes and columns % lanes:
-            order[columns - columns % lanes :] -= -columns % lanes
-        matrix = matrix[..., np.minimum(order, columns - 1), :]
-    return matrix.reshape(*batch, -1, width, depth).swapaxes(-1, -2)
+        order = np.arange(whole * width, (whole + 1) * width)
+        if columns > lanes:
+            order[order >= columns - columns % lanes] -= -columns % lanes
+        panels[..., whole, :, :] = matrix[..., np.minimum(order, columns - 1), :].swapaxes(-1, -2)
+    return panels
 
 
 @dataclass(frozen=True)
@@ -40,10 +47,10 @@ class Filters:
     isa: Isa
     groups: int
 
-    def pack(self, constant: Constant) -> Array:
+    def pack(self, constant: Constant, empty: Empty) -> Array:
         dtype = dtypes.widened(constant.dtype)
         filters = dtypes.convert(constant.value, dtype).reshape(self.groups, constant.shape[0] // self.groups, -1)
-        return in_panels(filters, self.isa, dtype)
+        return in_panels(filters, self.isa, dtype, empty)
 
 
 @dataclass(frozen=True)
@@ -69,8 +76,8 @@ class Dense:
     def chunk_bytes(self) -> int:
         return self.group * self.isa.panel_width(self.dtype) * self.stored.itemsize
 
-    def pack(self, constant: Constant) -> Array:
-        return in_panels(constant.value.swapaxes(-1, -2), self.isa, self.dtype)
+    def pack(self, constant: Constant, empty: Empty) -> Array:
+        return in_panels(constant.value.swapaxes(-1, -2), self.isa, self.dtype, empty)
 
     def decode(self, chunk: Pointer, k: Index, vector: int) -> list[Value]:
         lanes = self.isa.lanes(self.dtype)
@@ -111,7 +118,7 @@ class Codes:
     def chunk_bytes(self) -> int:
         return self.isa.panel_width(FLOAT32) * (self.scale_type.itemsize + self.group * self.bits // 8)
 
-    def pack(self, constant: Constant) -> Array:
+    def pack(self, constant: Constant, empty: Empty) -> Array:
         source = quantized(constant)
         assert source is not None and isinstance(source.codes, Constant)
         codes, scales = np.ascontiguousarray(source.codes.value), _value(source.scales)
@@ -123,8 +130,9 @@ class Codes:
             units = (codes ^ np.uint8(128)).view(INT8)
         chunks = constant.shape[0] // self.group
         parts = [np.repeat(scales, chunks // scales.shape[1], axis=1), units]
-        panels = [np.ascontiguousarray(in_panels(part, self.isa, FLOAT32)) for part in parts]
-        return np.concatenate([part.view(UINT8).reshape(len(part), chunks, -1) for part in panels], axis=-1)
+        panels = [in_panels(part, self.isa, FLOAT32) for part in parts]
+        packed = empty((len(panels[0]), chunks, self.chunk_bytes), UINT8)
+        return np.concatenate([part.view(UINT8).reshape(len(part), chunks, -1) for part in panels], -1, out=packed)
 
     def scale(self, chunk: Pointer, vector: int) -> Value:
         lanes = self.isa.lanes(FLOAT32)

@@ -21,7 +21,7 @@ from devfw_cpu.codegen.function import Function
 from devfw_cpu.codegen.jit import Routine
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
 from devfw_cpu.host import Machine
-from devfw_cpu.memory import CACHE_LINE, ceil_div, round_up
+from devfw_cpu.memory import CACHE_LINE, Empty, ceil_div, round_up
 
 # Handing a task to another thread costs about a microsecond, the time of this many cheap operations on elements.
 TASK_ELEMENTS = 8192
@@ -31,7 +31,8 @@ TASKS_PER_THREAD = 8  # Enough that a thread which falls behind can be relieved.
 class Packing(Protocol):
     """A way to lay out a constant. With the constant's key it names an entry of the store."""
 
-    def pack(self, constant: Constant) -> Array: ...
+    def pack(self, constant: Constant, empty: Empty) -> Array:
+        """The packed form, written straight into an array from `empty`."""
 
     def __hash__(self) -> int: ...
 

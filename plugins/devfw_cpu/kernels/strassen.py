@@ -24,7 +24,7 @@ from devfw_cpu.kernels.access import Cursor, evaluate
 from devfw_cpu.kernels.panels import Dense, Format
 from devfw_cpu.kernels.step import Build, Span, Step
 from devfw_cpu.kernels.tiles import Product, Tiles, microkernel, product_function
-from devfw_cpu.memory import ceil_div, spread
+from devfw_cpu.memory import Empty, ceil_div, spread
 
 # Outside these bounds the extra sums and their traffic cost more than the eighth product would have. On a Xeon with
 # AVX-512 the method lost 3 to 11% on one core, and with 16 cores it lost whatever the vectors.
@@ -83,13 +83,15 @@ class Verdict:
     half_depth: int
     width: int
 
-    def pack(self, constant: Constant) -> Array:
+    def pack(self, constant: Constant, empty: Empty) -> Array:
         sizes = np.abs(constant.value)
         with np.errstate(all="ignore"):
             rows, columns = sizes.mean(1).reshape(-1, 2, self.half_depth), sizes.mean(0).reshape(-1, 2, self.width)
             even = all((means.max(1) < _IMBALANCE * means.min(1)).all() for means in (rows, columns))
             dense = np.count_nonzero(sizes < _NEGLIGIBLE * rows.mean()) <= _MOST_ZEROS * sizes.size
-        return np.array([even and dense], INT64)
+        word = empty((1,), INT64)
+        word[0] = even and dense
+        return word
 
 
 @cache

@@ -22,7 +22,7 @@ from devfw_cpu.kernels.panels import in_panels
 from devfw_cpu.kernels.step import Build, Span
 from devfw_cpu.kernels.tiles import Product
 from devfw_cpu.kernels.windows import axes_of, image_of
-from devfw_cpu.memory import ceil_div, round_up, spread
+from devfw_cpu.memory import Empty, ceil_div, round_up, spread
 
 # The polynomials are evaluated at 0, at infinity, and at these with both signs. Points near 1 and far from each other
 # keep the rounding error small.
@@ -59,11 +59,12 @@ class Transformed:
     isa: Isa
     tile: int
 
-    def pack(self, constant: Constant) -> Array:
+    def pack(self, constant: Constant, empty: Empty) -> Array:
         matrix, (outputs, _, _, channels) = _matrices(self.tile).weight, constant.shape
         taps = dtypes.convert(constant.value, FLOAT32).reshape(outputs, 9, channels)
         # Panels come last. A ragged last one repeats columns, which two tasks then write, so the copies must be equal.
-        panels = in_panels((np.kron(matrix, matrix).astype(FLOAT32) @ taps).reshape(outputs, -1), self.isa, FLOAT32)
+        points = np.kron(matrix, matrix).astype(FLOAT32) @ taps
+        panels = in_panels(points.reshape(outputs, -1), self.isa, FLOAT32, empty)
         return panels.reshape(len(panels), -1, channels, panels.shape[-1])
 
 
