@@ -1,13 +1,13 @@
 """Compiled code kept on disk between runs. A damaged, full or read-only cache only costs time."""
 
-import contextlib
 import hashlib
 import logging
 import os
-import tempfile
 from pathlib import Path
 
 import platformdirs
+
+from devfw.atomic import drafting
 
 _log = logging.getLogger(__name__)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -49,21 +49,10 @@ def write(namespace: str, key: str | bytes, data: bytes) -> None:
     """Store `data`. Readers, in any process, see the old entry or the new one."""
     path = _path(namespace, key)
     try:
-        _replace(path, _checksum(path, data) + data)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with drafting(path, mode=0o600) as file:
+            file.write(_checksum(path, data) + data)
     except OSError as error:
         if directory() not in _unwritable:
             _unwritable.add(directory())
             _log.warning("cannot write the cache, so loading stays slow (%s). DEVFW_CACHE_DIR moves it.", error)
-
-
-def _replace(path: Path, content: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise

@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 import devfw
+from devfw.atomic import replacing
 from devfw.cli import arguments
 from devfw.cli.inputs import program_and_inputs
-from devfw.frontends.atomic import replacing
 from devfw.hookspecs import KernelTime
 from devfw.runtime import tracing
 from devfw.timing import median_seconds

@@ -11,6 +11,7 @@ import numpy as np
 import typer
 
 import devfw
+from devfw.atomic import replacing
 from devfw.cli.arguments import (
     DataPaths,
     DeviceName,
@@ -23,7 +24,6 @@ from devfw.cli.arguments import (
     refuse_to_overwrite,
 )
 from devfw.cli.inputs import flat_method, inputs_from_files, random_inputs
-from devfw.frontends.atomic import replacing
 from devfw.ir.dtypes import BFLOAT16, FLOAT32, Array
 from devfw.wording import printable
 

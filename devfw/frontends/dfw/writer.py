@@ -10,8 +10,8 @@ from typing import BinaryIO, TypeAlias
 import flatbuffers
 import numpy as np
 
+from devfw.atomic import replacing
 from devfw.errors import Error, Unsupported
-from devfw.frontends.atomic import replacing
 from devfw.frontends.dfw.checks import check
 from devfw.frontends.dfw.layout import IDENTIFIER, SCALAR_TYPES, TRAILER, TREE_KINDS, VERSION, Kind, aligned
 from devfw.frontends.limits import check_nesting, tensor_bytes
