@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import io
 import logging
 import sys
 import warnings
@@ -14,6 +13,7 @@ import typer
 
 import devfw
 from devfw.cli import bench, check, convert, devices, doctor, generate, inspect, profile, run, tune
+from devfw.streams import prepare_output
 from devfw.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -75,6 +75,7 @@ _register("doctor", doctor.doctor)
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A console's code page may lack a letter of some name.
-    app(prog_name="devfw")
+    prepare_output()
+    # On Windows typer expands *, ~ and variables in every argument, quoted or not, which would rewrite a prompt.
+    has_prompt = any(argument.partition("=")[0] == "--prompt" for argument in sys.argv)
+    app(prog_name="devfw", windows_expand_args=not has_prompt)

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 
 from devfw import Error, Target, testing
+from devfw.streams import prepare_output
 from devfw.testing.suite import NOTHING_RAN
 from devfw.wording import printable
 
@@ -15,6 +16,7 @@ def main() -> int:
     parser.add_argument("-k", dest="pattern", default="*", help="only the checks whose names match, such as 'conv-*'")
     parser.add_argument("-v", dest="verbose", action="store_true", help="print every check, not only the failures")
     arguments = parser.parse_args()
+    prepare_output()
     counts: Counter[str] = Counter()
     try:
         target = Target.from_device(arguments.device)
