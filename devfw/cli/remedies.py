@@ -21,7 +21,7 @@ _NO_LOADER = Finding(
     {
         "Linux": "install libvulkan1 (Debian, Ubuntu), vulkan-loader (Fedora) or vulkan-icd-loader (Arch).",
         "Windows": "install your GPU vendor's current driver, which includes vulkan-1.dll.",
-        "macOS": "run `brew install molten-vk vulkan-loader`, and add Homebrew's lib to DYLD_FALLBACK_LIBRARY_PATH.",
+        "macOS": "run `brew install molten-vk vulkan-loader`, or install LunarG's Vulkan SDK.",
     },
 )
 _NO_DRIVER = Finding(

@@ -8,19 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from devfw import BackendError, DeviceError, OutOfMemory
+from devfw_vulkan.driver import loader
 
-_INSTALL = {
-    "win32": "Install your GPU vendor's current driver, which includes it.",
-    "darwin": "Run `brew install molten-vk vulkan-loader`, and add Homebrew's lib/ to DYLD_FALLBACK_LIBRARY_PATH.",
-}.get(sys.platform, "Install it (libvulkan1 on Debian and Ubuntu, vulkan-loader on Fedora) and your GPU's driver.")
-
-try:
-    import vulkan as vk
-except OSError as error:
-    raise DeviceError(f"there is no Vulkan loader. {_INSTALL}") from error
-
-__all__ = ["ffi", "vk"]
-
+vk: Any = loader.import_vulkan(loader.macos_libraries() if sys.platform == "darwin" else ())
 ffi: Any = vk.ffi
 lib: Any = vk.lib
 NULL: Any = ffi.NULL
