@@ -1,19 +1,25 @@
 """What this machine offers: cores that the process may use, caches, and a name."""
 
+import ctypes
 import math
 import os
 import platform
+import struct
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding as llvm
+
 from devfw import ConfigError, Target
 from devfw_cpu import Options, isa
 from devfw_cpu.isa import Isa
 
 _CPUS = Path("/sys/devices/system/cpu")
+_RELATION_PROCESSOR_CORE = 0
 _USUAL_CACHES = {"l1_bytes": 32 << 10, "l2_bytes": 512 << 10, "l3_bytes": 8 << 20}
 
 
@@ -61,13 +67,38 @@ def quotas(membership: str, root: Path) -> Iterator[float]:
                 yield int(allowed) / int(period)
 
 
+def _count_records(records: bytes) -> int:
+    """How many entries Windows gave for its processors. Each starts with its kind and its length."""
+    count = offset = 0
+    while offset < len(records):
+        offset += struct.unpack_from("<II", records, offset)[1]
+        count += 1
+    return count
+
+
+def _reported_cores() -> int:
+    """The machine's physical cores by Windows or macOS, or else 0."""
+    if sys.platform == "win32":
+        query, length = ctypes.WinDLL("kernel32").GetLogicalProcessorInformationEx, ctypes.c_uint32()
+        query(_RELATION_PROCESSOR_CORE, None, ctypes.byref(length))
+        records = ctypes.create_string_buffer(length.value)
+        return _count_records(records.raw) if query(_RELATION_PROCESSOR_CORE, records, ctypes.byref(length)) else 0
+    if sys.platform == "darwin":
+        cores, size = ctypes.c_int32(), ctypes.c_size_t(4)
+        query = ctypes.CDLL(None).sysctlbyname
+        query(b"hw.physicalcpu", ctypes.byref(cores), ctypes.byref(size), None, ctypes.c_size_t(0))
+        return cores.value
+    return 0
+
+
 def usable_cores() -> int:
     """The physical cores within the process's affinity and its container's quota.
 
     A core's second hardware thread shares its vector units, which the first keeps busy.
     """
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    if sys.platform != "linux":
+        return _reported_cores() or os.cpu_count() or 1
+    cores = {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)}
     limits = map(math.ceil, quotas(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup")))
     return max(1, min([len(cores), *limits]))
 
@@ -85,8 +116,9 @@ def _name() -> str:
     try:
         with open("/proc/cpuinfo") as lines:
             return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    except (OSError, StopIteration):
-        return platform.machine() or "CPU"
+    except (OSError, StopIteration):  # Only Linux on x86 names the model there.
+        family: str = llvm.get_host_cpu_name()
+        return family if family not in ("", "generic") else platform.machine() or "CPU"
 
 
 @cache

@@ -1,7 +1,8 @@
 """Casts between all the scalar types, with the meaning of `devfw.ir.dtypes.convert`."""
 
 from devfw.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, DType
-from devfw_cpu.codegen.values import Value
+from devfw_cpu.codegen.values import Value, type_name
+from devfw_cpu.isa import architecture
 
 _SIGN = -(2**31)
 _INFINITY = 0x7F800000
@@ -24,12 +25,20 @@ def convert(x: Value, dtype: DType) -> Value:
             return x.change("fpext" if dtype == FLOAT64 else "fptrunc", dtype)
         return (convert(x, INT32) if x.dtype.itemsize < 4 else x).change("sitofp", dtype)
     if x.is_real:
-        # LLVM leaves the result undefined for a number out of range. This is what x86 gives.
-        fits = x.intrinsic("fabs") < 2.0**63
-        return convert(fits.select(x, -(2.0**63)).change("fptosi", INT64), dtype)
+        return convert(_truncate(x), dtype)
     if x.dtype == BOOL or dtype.itemsize > x.dtype.itemsize:
         return x.change("zext" if unsigned else "sext", dtype)
     return x.change("trunc" if dtype.itemsize < x.dtype.itemsize else "bitcast", dtype)
+
+
+def _truncate(x: Value) -> Value:
+    """LLVM leaves the result undefined for a number out of range. This gives the processor's own, as numpy does."""
+    if architecture() == "aarch64":  # The nearest integer, and 0 for NaN.
+        vector = f"v{x.lanes}" if x.lanes > 1 else ""
+        name = f"llvm.fptosi.sat.{vector}i64.{vector}f{x.dtype.itemsize * 8}"
+        return x.code.pure(x.code.declare(name, type_name(INT64, x.lanes), [x]), INT64, x.lanes, x)
+    fits = x.intrinsic("fabs") < 2.0**63
+    return fits.select(x, -(2.0**63)).change("fptosi", INT64)
 
 
 def _from_bfloat16(x: Value) -> Value:
