@@ -2,6 +2,7 @@
 //
 // A workgroup has ROWS queries of one key head (the query heads that share it count as more rows) and walks the keys
 // KEYS at a time. LANES invocations share a row, each with one chunk of its scores and a few quads of its result.
+// Few rows leave most of a GPU idle, so with SPLIT several workgroups have the same rows, and take the keys in turns.
 #version 460
 #include "lib/cooperative.glsl"
 #include "lib/prelude.glsl"
@@ -12,15 +13,18 @@ layout(constant_id = 4) const uint ROWS = 16;
 layout(constant_id = 5) const uint LANES = 8;
 layout(constant_id = 6) const uint KEY_CHUNKS = 2;    // In a row of Q or K, padded.
 layout(constant_id = 7) const uint VALUE_CHUNKS = 2;  // In a row of V, padded.
+layout(constant_id = 8) const bool SPLIT = false;
 layout(constant_id = 9) const bool WHOLE_K = true;
 layout(constant_id = 10) const bool WHOLE_V = true;
 layout(constant_id = 11) const bool LIMITED = false;
+layout(constant_id = 12) const bool CAPPED = false;
 
 SIZE(rows)
 SIZE(keys)
 SIZE(key_size)
 SIZE(value_size)
 SIZE(scale_bits)
+SIZE(cap_bits)
 DIVISOR(row_tiles)
 DIVISOR(key_heads)
 DIVISOR(queries)
@@ -37,6 +41,7 @@ CHUNK_READER(v_chunk, read_v, WHOLE_V)
 const uint KEYS = LANES * CHUNK, TEAMS = THREADS / LANES, OWN_ROWS = ROWS / TEAMS;
 const uint VALUE_QUADS = VALUE_CHUNKS * CHUNK / 4, OWN_QUADS = (VALUE_QUADS + LANES - 1) / LANES;
 const uint K_PITCH = KEY_CHUNKS | 1, V_PITCH = VALUE_CHUNKS | 1, WEIGHT_PITCH = LANES | 1;
+const uint PARTS_AT_ONCE = OWN_QUADS > 2 ? 2 : 8 / OWN_QUADS;
 const uint K_LOADS = (KEYS * KEY_CHUNKS + THREADS - 1) / THREADS, V_LOADS = (KEYS * VALUE_CHUNKS + THREADS - 1) / THREADS;
 
 shared uvec4 q_tile[ROWS * K_PITCH];
@@ -45,11 +50,15 @@ shared uvec4 weight_tile[ROWS * WEIGHT_PITCH];
 shared float row_parts[ROWS][LANES + 1];
 shared uint last_limit;
 
+#define SPARE_WORD last_limit
+#include "lib/splits.glsl"
+
 #define OWN_LANE (THREAD % LANES)
 #define OWN_ROW(i) (THREAD / LANES + (i) * TEAMS)
 
 uvec4 k_ahead[K_LOADS], v_ahead[V_LOADS];
 float scores[OWN_ROWS][CHUNK];
+float tops[OWN_ROWS], totals[OWN_ROWS];
 vec4 results[OWN_ROWS][OWN_QUADS];
 
 #ifdef COOPERATIVE
@@ -81,13 +90,61 @@ void fetch_values(const uint head, const uint first) {
         if (item < KEYS * chunks) kv_tile[item / chunks * pitch + item % chunks] = ahead[i];  \
     }
 
+// While a row has seen no key, every weight must be 0 rather than exp(-inf + inf).
+float shift_of(const float top) { return floatBitsToUint(top) == 0xFF800000u ? 0.0 : top; }
+
+// A row's part is its quads, and then its maximum and its sum.
+uint part_start(const uint tile_index, const uint split, const uint i) {
+    return ((tile_index * splits().x + split) * ROWS + OWN_ROW(i)) * (VALUE_QUADS + 1);
+}
+
+void store_part(const uint start, const uint i) {
+    [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j)
+        if (OWN_LANE + j * LANES < VALUE_QUADS) Partials(partial_sums()).at[start + OWN_LANE + j * LANES] = results[i][j];
+    if (OWN_LANE == 0) Partials(partial_sums()).at[start + VALUE_QUADS] = vec4(tops[i], totals[i], 0.0, 0.0);
+}
+
+void combine_parts(const uint tile_index, const uint parts, const uint i) {
+    tops[i] = -INFINITY;
+    totals[i] = 0.0;
+    [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j) results[i][j] = vec4(0.0);
+    [[dont_unroll]] for (uint first = 0; first < parts; first += PARTS_AT_ONCE) {
+        vec2 sums[PARTS_AT_ONCE];  // Loaded together, so that they wait for memory together.
+        vec4 quads[PARTS_AT_ONCE][OWN_QUADS];
+        float top = tops[i];
+        [[unroll]] for (uint part = 0; part < PARTS_AT_ONCE; ++part) {
+            const uint start = part_start(tile_index, min(first + part, parts - 1), i);
+            sums[part] = Partials(partial_sums()).at[start + VALUE_QUADS].xy;
+            [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j)
+                quads[part][j] = Partials(partial_sums()).at[start + min(OWN_LANE + j * LANES, VALUE_QUADS - 1)];
+            top = max(top, sums[part].x);
+        }
+        const float shift = shift_of(top), decay = exp(tops[i] - shift);
+        tops[i] = top;
+        totals[i] *= decay;
+        [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j) results[i][j] *= decay;
+        [[unroll]] for (uint part = 0; part < PARTS_AT_ONCE; ++part) {
+            const bool is_new = first + part < parts;
+            const float weight = exp(sums[part].x - shift);
+            totals[i] += is_new ? weight * sums[part].y : 0.0;
+            [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j)
+                results[i][j] += mix(vec4(0.0), weight * quads[part][j], bvec4(is_new));
+        }
+    }
+}
+
 void main() {
-    const uint head = divide(workgroup(), row_tiles()), first_row = remainder(workgroup(), head, row_tiles()) * ROWS;
-    fetch_keys(head, 0);
-    fetch_values(head, 0);
+    const uint tile_index = SPLIT ? divide(workgroup(), splits()) : workgroup();
+    const uint split = SPLIT ? remainder(workgroup(), tile_index, splits()) : 0;
+    const uint head = divide(tile_index, row_tiles()), first_row = remainder(tile_index, head, row_tiles()) * ROWS;
+    // The later splits of a cache that is far from full have nothing to do, so they look at the limits first.
+    const bool fetches_early = !(SPLIT && LIMITED) || split == 0;
+    if (fetches_early) {
+        fetch_keys(head, split * KEYS);
+        fetch_values(head, split * KEYS);
+    }
 
     uint own_rows[OWN_ROWS], limits[OWN_ROWS];
-    float tops[OWN_ROWS], totals[OWN_ROWS];
     [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) {
         const uint row = min(first_row + OWN_ROW(i), rows() - 1);
         const uint query = divide(head, key_heads()) * queries().x + remainder(row, divide(row, queries()), queries());
@@ -110,8 +167,15 @@ void main() {
         barrier();
         end = last_limit;
     }
+    // Combining costs about as much as a step, so two steps are left to one workgroup.
+    const uint parts = SPLIT && end > 2 * KEYS ? min((end + KEYS - 1) / KEYS, splits().x) : 1, stride = parts * KEYS;
+    if (split >= parts) return;
+    if (!fetches_early) {
+        fetch_keys(head, split * KEYS);
+        fetch_values(head, split * KEYS);
+    }
 
-    [[dont_unroll]] for (uint first = 0; first < end; first += KEYS) {
+    [[dont_unroll]] for (uint first = split * KEYS; first < end; first += stride) {
         const uint own_key = first + OWN_LANE * CHUNK;
         float masks[OWN_ROWS][CHUNK];
         [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i)
@@ -119,27 +183,27 @@ void main() {
                 masks[i][j] = read_mask(own_rows[i] * keys() + min(own_key + j, keys() - 1));
         PUBLISH(k_ahead, K_LOADS, KEY_CHUNKS, K_PITCH)
         barrier();
-        if (first + KEYS < end) fetch_keys(head, first + KEYS);
+        if (first + stride < end) fetch_keys(head, first + stride);
         compute_scores();
 
         [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) {
             float top = tops[i];
             [[unroll]] for (uint j = 0; j < CHUNK; ++j) {
-                const float score = scores[i][j] * uintBitsToFloat(scale_bits()) + masks[i][j];
-                scores[i][j] = own_key + j < limits[i] ? score : -INFINITY;
+                float score = scores[i][j] * uintBitsToFloat(scale_bits());
+                if (CAPPED) score = tanh_float32(score) * uintBitsToFloat(cap_bits());
+                scores[i][j] = own_key + j < limits[i] ? score + masks[i][j] : -INFINITY;
                 top = max(top, scores[i][j]);
             }
             row_parts[OWN_ROW(i)][OWN_LANE] = top;
         }
         barrier();
         PUBLISH(v_ahead, V_LOADS, VALUE_CHUNKS, V_PITCH)
-        if (first + KEYS < end) fetch_values(head, first + KEYS);
+        if (first + stride < end) fetch_values(head, first + stride);
 
         [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) {
             float top = tops[i];
             [[unroll]] for (uint other = 0; other < LANES; ++other) top = max(top, row_parts[OWN_ROW(i)][other]);
-            // While a row has seen no key, every weight must be 0 rather than exp(-inf + inf).
-            const float shift = floatBitsToUint(top) == 0xFF800000u ? 0.0 : top, decay = exp(tops[i] - shift);
+            const float shift = shift_of(top), decay = exp(tops[i] - shift);
             tops[i] = top;
             totals[i] *= decay;
             [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j) results[i][j] *= decay;
@@ -156,12 +220,22 @@ void main() {
     [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) row_parts[OWN_ROW(i)][OWN_LANE] = totals[i];
     barrier();
     [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) {
-        float total = 0.0;
-        [[unroll]] for (uint other = 0; other < LANES; ++other) total += row_parts[OWN_ROW(i)][other];
+        totals[i] = 0.0;
+        [[unroll]] for (uint other = 0; other < LANES; ++other) totals[i] += row_parts[OWN_ROW(i)][other];
+    }
+    if (parts > 1) {
+        [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i)
+            if (first_row + OWN_ROW(i) < rows()) store_part(part_start(tile_index, split, i), i);
+        if (!arrives_last(tile_index, parts)) return;
+        [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i)
+            if (first_row + OWN_ROW(i) < rows()) combine_parts(tile_index, parts, i);
+    }
+    [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) {
+        const float total = totals[i] == 0.0 ? 1.0 : totals[i];
         [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j) {
             const uint at = (OWN_LANE + j * LANES) * 4;
             if (first_row + OWN_ROW(i) < rows() && at < value_size())
-                write_quad(own_rows[i] * value_size() + at, results[i][j] / (total == 0.0 ? 1.0 : total), value_size() - at);
+                write_quad(own_rows[i] * value_size() + at, results[i][j] / total, value_size() - at);
         }
     }
 }

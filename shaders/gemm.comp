@@ -33,10 +33,7 @@ SIZE(a_batch_stride)
 SIZE(out_batch_stride)
 DIVISOR(tiles_m)
 DIVISOR(tiles_n)
-DIVISOR(splits)
 SIZE(split_depth)
-ADDRESS(partial_sums)
-ADDRESS(arrivals)
 
 SIZE3(image)
 SIZE3(window)
@@ -54,9 +51,6 @@ uvec4 read_b(const uint index) { return uvec4(0); }
 CHUNK_READER(matrix_chunk, read_a, WHOLE_A)
 CHUNK_READER(weight_chunk, read_b, WHOLE_B)
 
-layout(buffer_reference, buffer_reference_align = 16) coherent buffer Partials { vec4 at[]; };
-layout(buffer_reference, buffer_reference_align = 4) coherent buffer Counters { uint at[]; };
-
 const uint PITCH = STEP_CHUNKS + 1, STEP = STEP_CHUNKS * CHUNK;
 const uint LOAD_ROWS = THREADS / STEP_CHUNKS;
 const uint A_LOADS = (TILE_M + LOAD_ROWS - 1) / LOAD_ROWS, B_LOADS = (TILE_N + LOAD_ROWS - 1) / LOAD_ROWS;
@@ -64,6 +58,9 @@ const uint B_START = TILE_M * PITCH;
 const uint QUADS = TILE_N / 4, SUM_PITCH = QUADS + 1, PASS_ROWS = TILE_M / PASSES;
 
 shared uvec4 tile[SHARED_CHUNKS];
+
+#define SPARE_WORD tile[0].x
+#include "lib/splits.glsl"
 
 uint a_start[A_LOADS], b_start[B_LOADS];
 uvec3 corner[A_LOADS];  // Of each row's window. Left of the image it wraps around, and so still counts as outside.
@@ -151,20 +148,6 @@ void publish() {
         if (loads_row(i, TILE_N)) tile[B_START + own + i * LOAD_ROWS * PITCH] = unpacked(b_ahead[i]);
 }
 
-// The last workgroup to finish a tile adds up the splits, always in the same order. Nobody waits for anybody.
-bool arrives_last(const uint tile_index) {
-    memoryBarrierBuffer();
-    barrier();
-    if (THREAD == 0) {
-        const uint earlier = atomicAdd(Counters(arrivals()).at[tile_index], 1);
-        if (earlier == splits().x - 1) Counters(arrivals()).at[tile_index] = 0;
-        tile[0] = uvec4(earlier);
-        memoryBarrierBuffer();
-    }
-    barrier();
-    return tile[0].x == splits().x - 1;
-}
-
 void main() {
     const uint tile_index = SPLIT ? divide(workgroup(), splits()) : workgroup();
     const uint split = SPLIT ? remainder(workgroup(), tile_index, splits()) : 0;
@@ -209,8 +192,7 @@ void main() {
         }
     }
 
-    if (!SPLIT || !arrives_last(tile_index)) return;
-    memoryBarrierBuffer();
+    if (!SPLIT || !arrives_last(tile_index, splits().x)) return;
     for (uint item = THREAD; item < TILE_M * QUADS; item += THREADS) {
         const uint m = first_m + item / QUADS, n = first_n + item % QUADS * 4;
         if (m >= rows() || n >= columns()) continue;

@@ -152,7 +152,10 @@ def _pool(node: Node, x: Array) -> Any:
 def _attention(node: Node, q: Array, k: Array, v: Array, *rest: Array) -> Any:
     extras = dict(zip(node.attrs["extras"], rest, strict=True))
     k, v = (np.repeat(_wide(x), q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-    scores = _wide(q) @ k.swapaxes(-1, -2) * node.attrs["scale"] + extras.get("mask", 0)
+    scores = _wide(q) @ k.swapaxes(-1, -2) * node.attrs["scale"]
+    if cap := node.attrs["softcap"]:
+        scores = np.tanh(scores / cap) * cap
+    scores = scores + extras.get("mask", 0)
     if "limit" in extras:
         scores = np.where(np.arange(k.shape[2]) < extras["limit"][:, None, :, None], scores, -math.inf)
     top = scores.max(-1, keepdims=True)

@@ -89,6 +89,12 @@ class Launch:
         for name, buffer in buffers.items():
             self.hook(name).address(buffer)
 
+    def split(self, tiles: int, splits: int, part_bytes: int) -> None:
+        """What shaders/lib/splits.glsl needs, for `splits` workgroups on each tile."""
+        self.zeroed.append(arrivals := Buffer("state", INT32, tiles))
+        self.addresses(arrivals=arrivals, partial_sums=scratch(tiles * splits * part_bytes))
+        self.divisors(splits=splits)
+
     def triples(self, *, fixed: bool, **values: Sequence[int]) -> None:
         for name, triple in values.items():
             hook = self.hook(name)

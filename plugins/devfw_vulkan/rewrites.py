@@ -119,6 +119,8 @@ def _attention(node: Node) -> Node:
     grouped = (batch, k.shape[1], heads // k.shape[1] * queries, -1)
     scores = ops.matmul(ops.reshape(q, grouped), ops.move_axis(k, -1, -2)) * node.attrs["scale"]
     scores = ops.reshape(scores, (batch, heads, queries, keys))
+    if cap := node.attrs["softcap"]:
+        scores = ops.pointwise("tanh", scores / cap) * cap
     if "mask" in extras:
         scores = scores + extras["mask"]
     if "limit" in extras:

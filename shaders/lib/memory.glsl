@@ -49,10 +49,13 @@ vec4 unpack_float16(const uvec2 words) { return vec4(unpackHalf2x16(words.x), un
 vec4 unpack_bfloat16(const uvec2 words) {
     return uintBitsToFloat(uvec4(words.x << 16, words.x & 0xFFFF0000u, words.y << 16, words.y & 0xFFFF0000u));
 }
-// Four quantized values from the low bits of a word. Placing a code in the mantissa of 2^23 spares a conversion.
+// Four quantized values from the low bits of a word. A code that is left in a mantissa, under the exponent that makes
+// its lowest bit worth 1, needs no conversion and mostly no shift.
 vec4 unpack_codes(const uint word, const uint bits) {
-    const uvec4 codes = (uvec4(word) >> uvec4(0, bits, 2 * bits, 3 * bits)) & ((1u << bits) - 1u);
-    precise vec4 values = uintBitsToFloat(codes | 0x4B000000u) - (8388608.0 + float(1u << (bits - 1u)));
+    const uvec4 places = uvec4(0, bits, 2 * bits, 3 * bits) % 16u, exponents = (150u - places) << 23;
+    const uvec4 codes = uvec4(uvec2(word), uvec2(bits == 8 ? word >> 16 : word)) & (uvec4((1u << bits) - 1u) << places);
+    const vec4 bias = uintBitsToFloat(exponents | (uvec4(1u << (bits - 1u)) << places));
+    precise vec4 values = uintBitsToFloat(codes | exponents) - bias;
     return values;
 }
 

@@ -82,7 +82,8 @@ class RandomLayers(Maker):
         k, v = (self.operand(batch, groups, keys, size) for size in (depth, self.size(70)))
         mask = self.operand(self.pick(1, batch), self.pick(1, q.shape[1]), self.pick(1, queries), keys)
         limit = self.given(self.random.integers(-1, keys + 2, (batch, queries)).astype(INT32))
-        return ops.attention(q, k, v, depth**-0.5, mask=self.pick(None, mask), limit=self.pick(None, limit))
+        extras = {"mask": self.pick(None, mask), "limit": self.pick(None, limit), "softcap": self.pick(0, 0, 2)}
+        return ops.attention(q, k, v, depth**-0.5, **extras)
 
     def row_op(self):
         x = ops.widen(self.operand(self.size(5), self.size(70), self.size(70)))

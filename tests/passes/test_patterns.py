@@ -144,6 +144,8 @@ MASKS = {
     "filled -inf": lambda scores, hidden: ops.where(hidden, -math.inf, scores),
     "filled -1e9": lambda scores, hidden: ops.where(hidden, -1e9, scores * 20),
     "kept": lambda scores, hidden: ops.where(~hidden, scores, LOWEST),
+    "capped": lambda scores, hidden: unary("tanh", scores / 2) * 2 + additive(hidden, -math.inf),
+    "capped and filled": lambda scores, hidden: ops.where(hidden, -1e9, unary("tanh", scores)),
     "two": lambda scores, hidden: ops.where(hidden, -math.inf, scores + ops.constant(normal(4, 1, 6))),
 }
 
@@ -214,7 +216,8 @@ def test_repeated_heads_fold(whole, repeat, heads):
         lambda scores, hidden: ops.softmax(scores, -2),
         lambda scores, hidden: ops.softmax(scores, -1, log=True),
         lambda scores, hidden: ops.softmax(ops.where(hidden, -3, scores), -1),
-        lambda scores, hidden: ops.softmax(unary("tanh", scores), -1),
+        lambda scores, hidden: ops.softmax(unary("tanh", scores + additive(hidden, -3)), -1),
+        lambda scores, hidden: ops.softmax(unary("tanh", unary("tanh", scores) * 2), -1),
         lambda scores, hidden: ops.where(hidden, 0, ops.softmax(scores, -1)),
         lambda scores, hidden: ops.softmax(ops.where(hidden, -1e9, scores) + additive(~hidden, -math.inf), -1),
     ],

@@ -54,6 +54,23 @@ def test_attention_tiles(dtype):
     check_candidates(layer, arrays, lambda t: (t.cooperative, t.lanes, t.rows * t.lanes > t.threads))
 
 
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("limits", [None, [[0, 3], [700, 1]], [[1500, 257], [130, 1029]]], ids=str)
+def test_attention_with_split_keys(dtype, limits):
+    """The limits give splits that see no key, and so differ in how many take part."""
+
+    def layer(q, k, v):
+        hidden = ops.constant(np.where((np.arange(1400) - 100) // 300 == 0, -np.inf, 0), dtypes.FLOAT32)
+        return ops.attention(q, k, v, 0.4, mask=hidden, limit=limits and ops.constant(limits))
+
+    arrays = [
+        random(2, 3, 2, 24, dtype=dtype),
+        random(2, 1, 1400, 24, dtype=dtype),
+        random(2, 1, 1400, 42, dtype=dtype),
+    ]
+    check_candidates(layer, arrays, lambda t: t.splits > 1 and (t.cooperative, t.lanes > 8))
+
+
 def test_matvec_teams():
     check_candidates(lambda x: ops.matmul(x, weight(1100, 10)), [random(3, 1100)], lambda team: team[1:])
 

@@ -39,7 +39,7 @@ def test_a_long_scatter_applies_its_updates_in_order():
 
 def test_heads_too_wide_for_shared_memory():
     def layer(q, k, v):
-        return ops.attention(q, k, v, 0.03, limit=ops.constant(np.arange(5)))
+        return ops.attention(q, k, v, 0.03, limit=ops.constant(np.arange(5)), softcap=2)
 
     assert "attention" not in check(layer, random(1, 2, 5, 1024), random(1, 1, 6, 1024), random(1, 1, 6, 1024, seed=1))
 

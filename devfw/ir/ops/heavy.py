@@ -4,6 +4,7 @@
 before the one rounding. Images are channels-last.
 """
 
+import math
 from collections.abc import Sequence
 
 from devfw.ir import dtypes
@@ -76,16 +77,27 @@ def pool(
     return make("pool", (x,), shape, dtype, kind=kind, window=integers(window), **attrs)
 
 
-def attention(q: Node, k: Node, v: Node, scale: float, *, mask: Node | None = None, limit: Node | None = None) -> Node:
+def attention(
+    q: Node,
+    k: Node,
+    v: Node,
+    scale: float,
+    *,
+    mask: Node | None = None,
+    limit: Node | None = None,
+    softcap: float = 0.0,
+) -> Node:
     """`softmax(scale * q @ k.T + mask) @ v` for q [B, H, L, D], k [B, G, S, D] and v [B, G, S, E].
 
     Each of the G key heads serves H / G neighbouring query heads. `mask` is a float that broadcasts to [B, H, L, S].
     `limit`, an integer that broadcasts to [B, L], hides the keys from that position on: causal attention counts up from
     1. A row that sees no key gives zeros. The node has both expanded, in the order that `attrs["extras"]` names them.
+    A `softcap` other than 0 turns each scaled product `s` into `softcap * tanh(s / softcap)`, before the mask.
     """
     fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
     fits = fits and q.shape[1] % max(k.shape[1], 1) == 0 and q.dtype == k.dtype == v.dtype and q.dtype in FLOATS
     require(fits and (q.shape[3] > 0 or v.size == 0), "attention", "the operands do not fit", q, k, v)
+    require(0 <= softcap < math.inf, "attention", f"the softcap must be positive or 0, not {softcap}", q)
     shape, dtype = (*q.shape[:3], v.shape[3]), dtypes.widened(q.dtype)
     if k.size == 0:
         return full(shape, 0, dtype)
@@ -96,7 +108,8 @@ def attention(q: Node, k: Node, v: Node, scale: float, *, mask: Node | None = No
     if limit is not None:
         require(limit.dtype in dtypes.INTEGERS, "attention", "the limit must be an integer", limit)
         extras["limit"] = expand(cast(limit, INT32), (q.shape[0], q.shape[2]))
-    return make("attention", (q, k, v, *extras.values()), shape, dtype, scale=float(scale), extras=tuple(extras))
+    attrs = {"scale": float(scale), "softcap": float(softcap), "extras": tuple(extras)}
+    return make("attention", (q, k, v, *extras.values()), shape, dtype, **attrs)
 
 
 def dequantize(codes: Node, scales: Node, *, bits: int) -> Node:

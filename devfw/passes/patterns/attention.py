@@ -1,4 +1,4 @@
-"""`softmax(q @ k.T * scale + mask) @ v`, as models write it and as exporters decompose it.
+"""`softmax(q @ k.T * scale + mask) @ v`, as models write it and as exporters decompose it, soft caps included.
 
 For finite operands the result is the same up to rounding, rows that are wholly masked included.
 """
@@ -14,6 +14,7 @@ import numpy as np
 from devfw.ir import Constant, Node, dtypes, ops, opset
 from devfw.ir.dtypes import INT32
 from devfw.passes.patterns.heads import fold_repeats
+from devfw.passes.patterns.limits import limited
 from devfw.passes.patterns.matching import operand, reduced_axis, scaled, with_number
 
 _DEEPEST_HEAD = 256  # Attention kernels hold a query and its result in registers. Deeper ones are better as matmuls.
@@ -35,7 +36,7 @@ def recognized(node: Node, shared: Set[Node]) -> Node | None:
         q, k, v, *extras = node.inputs
         if (fewer := fold_repeats(k, v))[0] is k:
             return None
-        return ops.attention(q, *fewer, node.attrs["scale"], **dict(zip(node.attrs["extras"], extras, strict=True)))
+        return ops.rebuild(node, (q, *fewer, *extras))
     found = _softmax_of(node.inputs[0], shared) if node.op == "matmul" and node.dtype in dtypes.FLOATS else None
     scores = _scores(found[0].inputs[0], _LONGEST_CHAIN) if found else None
     if found is None or scores is None:
@@ -107,7 +108,7 @@ def _earlier_scores(node: Node) -> tuple[Node, ...]:
         return found[:1]
     if filled := _hiding_fill(node):
         return filled[2:]
-    return node.inputs if node.op == "add" or _keeps_matrices(node) else ()
+    return node.inputs if node.op in ("add", "tanh") or _keeps_matrices(node) else ()
 
 
 def _scores(node: Node, reach: int) -> _Scores | None:
@@ -176,10 +177,14 @@ def _attention(result: Node, scores: _Scores, *, zeroes_blind_rows: bool) -> Nod
     v = _operand(result.inputs[1], result, batch)
     if not q.dtype == k.dtype == v.dtype:
         q, k, v = (ops.cast(x, max(q.dtype, v.dtype, dtypes.FLOAT32, key=lambda t: t.itemsize)) for x in (q, k, v))
-    dtype, mask = dtypes.widened(q.dtype), None
+    dtype, mask, scale_within_cap = dtypes.widened(q.dtype), None, None
     for step, source in scores.steps:
         if found := scaled(step):
             scale, mask = scale * found[1], None if mask is None else mask * found[1]
+        elif step.op == "tanh":
+            if mask is not None or scale_within_cap is not None:
+                return None
+            scale_within_cap, scale = scale, 1.0
         elif step.op == "add":
             term = ops.cast(_four_axes(step.inputs[step.inputs[0] is source], step.shape, batch), dtype)
             mask = term if mask is None else mask + term
@@ -188,10 +193,13 @@ def _attention(result: Node, scores: _Scores, *, zeroes_blind_rows: bool) -> Nod
             mask = ops.where(hidden, filled[1], ops.constant(0, dtype) if mask is None else mask)
             if filled[1] > _ABSORBING and _may_hold(blind := ops.reduce(hidden, "min", [-1], keep=True)):
                 q = ops.where(blind, 0, q)  # All of such a row's scores were one number.
+    softcap, scale = (0.0, scale) if scale_within_cap is None else (scale, scale * scale_within_cap)
     if not 0 < scale < math.inf:
         return None
     limit = None if mask is None else _as_limit(mask, k.shape[2])
-    attended = ops.attention(q, *fold_repeats(k, v), scale, mask=mask if limit is None else None, limit=limit)
+    extras = {"mask": mask} if limit is None else {"limit": limit}
+    attended = ops.attention(q, *fold_repeats(k, v), scale, softcap=softcap, **extras)
+    attended = attended if (shorter := limited(attended)) is None else shorter
     if mask is not None and not zeroes_blind_rows and not _is_finite(mask):
         blind = ops.pointwise("eq", ops.reduce(mask, "max", [-1], keep=True), -math.inf)
         attended = ops.where(blind, math.nan, attended) if _may_hold(blind) else attended

@@ -49,12 +49,18 @@ def limited(node: Node) -> Node | None:
         return None
     q, k, v, mask = node.inputs
     mask = _unbroadcast(mask)
-    if mask.op != "where" or tuple(map(ops.scalar_value, mask.inputs[1:])) != (0, -math.inf):
+    if mask.op != "where":
         return None
-    conditions = _conditions(mask.inputs[0])
+    shown, bias, hidden = mask.inputs
+    if _unbroadcast(shown).op == "not":
+        shown, bias, hidden = _unbroadcast(shown).inputs[0], hidden, bias
+    if ops.scalar_value(hidden) != -math.inf:
+        return None
+    conditions = _conditions(shown)
     for condition in conditions:
         if (limit := _visible_count(condition, k.shape[2])) is not None:
-            others = [other for other in conditions if other is not condition]
-            rest = ops.where(functools.reduce(operator.and_, others), *mask.inputs[1:]) if others else None
-            return ops.attention(q, k, v, node.attrs["scale"], mask=rest, limit=limit)
+            rest = None if ops.scalar_value(bias) == 0 else bias
+            if others := [other for other in conditions if other is not condition]:
+                rest = ops.where(functools.reduce(operator.and_, others), bias, hidden)
+            return ops.attention(q, k, v, node.attrs["scale"], mask=rest, limit=limit, softcap=node.attrs["softcap"])
     return None

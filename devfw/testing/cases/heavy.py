@@ -71,6 +71,7 @@ class Heads:
     key_heads: int = 2
     mask: Shape | None = None
     limited: bool = False
+    softcap: float = 0.0
     dtype: DType = FLOAT32
 
 
@@ -85,6 +86,8 @@ _ATTENTIONS = {
     "full_mask": Heads(mask=(2, 2, 37, 53)),
     "limit": Heads(limited=True),
     "mask_and_limit": Heads(mask=(37, 53), limited=True),
+    "softcap": Heads(softcap=1.5),
+    "softcap_one_query": Heads(1, 700, mask=(2, 2, 1, 700), limited=True, softcap=1.5),
 }
 
 
@@ -140,7 +143,7 @@ def _attention(draw: Draw, size: Heads) -> Node:
         mask = draw.given(values, size.dtype)
     if size.limited:
         limit = draw.indices((2, size.queries), size.keys + 2, INT32)
-    return ops.attention(q, k, v, size.depth**-0.5, mask=mask, limit=limit)
+    return ops.attention(q, k, v, size.depth**-0.5, mask=mask, limit=limit, softcap=size.softcap)
 
 
 def _causal(draw: Draw, dtype: DType) -> Node:

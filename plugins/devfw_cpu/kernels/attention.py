@@ -7,7 +7,7 @@ from devfw.fusion import Expr, Layout, load
 from devfw.ir.dtypes import INT32, INT64
 from devfw.ir.node import Shape
 from devfw_cpu.codegen.convert import convert
-from devfw_cpu.codegen.elementary import softmax_weight
+from devfw_cpu.codegen.elementary import softmax_weight, tanh
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value, concatenate, join
 from devfw_cpu.kernels.access import Cursor, evaluate, finish
 from devfw_cpu.kernels.maps import staged
@@ -26,7 +26,11 @@ class _Attention:
         self.shapes = {name: source.shape for name, source in zip(operands, node.inputs, strict=True)}
         self.dtype, (self.batches, self.heads, self.queries, self.width) = node.dtype, node.shape
         _, key_heads, self.keys, self.depth = self.shapes["k"]
-        self.sharing, self.scale = self.heads // key_heads, self.code.number(node.attrs["scale"], node.dtype)
+        self.sharing, self._cap = self.heads // key_heads, node.attrs["softcap"]
+        self.scale = self.code.number(node.attrs["scale"] / (self._cap or 1), node.dtype)
+
+    def capped(self, score: Value) -> Value:
+        return tanh(score) * self.code.number(self._cap, self.dtype) if self._cap else score
 
     def read(self, name: str, coordinates: tuple[Index, ...], lanes: int = 1, axis: int = -1) -> Value:
         return evaluate(self.code, self.operands[name], Cursor(self.shapes[name], coordinates, lanes, axis))
@@ -74,7 +78,7 @@ class _OneQuery(_Attention):
                 for k in range(0, run, lanes):
                     element = self.read("k", (batch, head // self.sharing, key, start + k), lanes)
                     total.value = element.multiply_add((scaled + start + k).load(lanes), total.value)
-            score = total.value.sum()
+            score = self.capped(total.value.sum())
             if "mask" in self.operands:
                 score += self.read("mask", (*at, key))
             (scores + key).store(score)
@@ -220,17 +224,17 @@ class _ManyQueries(_Attention):
         self._multiply(mixing._replace(accumulate=keys.start), self._value_stride)
 
     def _mask(self, batch: Index, head: Index, first: Value, keys: Span) -> Value:
-        """Apply the mask and the limits to the scores, and give each query's highest."""
+        """Apply the cap, the mask and the limits to the scores, and give each query's highest."""
         code, limits = self.code, self._limits(batch, first)
         top = code.variable(code.constant(-math.inf, self.dtype, self._panel))
         with code.loop(*keys) as key:
             home = self._scores + (key - keys.start) * self._panel
-            score = home.load(self._panel)
+            score = self.capped(home.load(self._panel))
             if "mask" in self.operands:
                 score += self._for_panel(first, lambda at: self.read("mask", (batch, head, at, key), self._lanes, 2))
             if "limit" in self.operands:
                 score = (limits > convert(key, INT32)).select(score, -math.inf)
-            if self.build.anchor.attrs["extras"]:
+            if self.build.anchor.attrs["extras"] or self._cap:
                 home.store(score)
             top.value = top.value.at_least(score)
         return top.value

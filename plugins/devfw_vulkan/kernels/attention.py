@@ -14,6 +14,7 @@ from devfw_vulkan.kernels import gemm
 from devfw_vulkan.launch import Launch, ceil_div, float_bits
 
 _MAX_SOFTWARE_LOOPS = 60_000  # Mesa ends an invocation's loops after 65,535 iterations in all.
+_MAX_SPLITS = 16
 
 
 class Problem(NamedTuple):
@@ -30,6 +31,7 @@ class Tiling(NamedTuple):
     threads: int
     rows: int
     lanes: int
+    splits: int = 1
 
     @property
     def chunk(self) -> int:
@@ -38,6 +40,13 @@ class Tiling(NamedTuple):
     def chunks(self, size: int) -> int:
         """Of a row of `size` elements. Cooperative matrices need it padded to their own size, at most 16."""
         return 2 * ceil_div(size, 16) if self.cooperative else ceil_div(size, 4)
+
+    def tiles(self, problem: Problem) -> int:
+        return problem.heads * ceil_div(problem.rows, self.rows)
+
+    def steps(self, problem: Problem) -> int:
+        """Of each workgroup."""
+        return ceil_div(problem.keys, self.lanes * self.chunk * self.splits)
 
 
 def _problem(node: Node) -> Problem:
@@ -78,15 +87,25 @@ def _estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
         quads = ceil_div(tiling.chunks(problem.value_size), tiling.lanes)
         shared_reads = tiling.chunks(problem.key_size) * (4 + own_rows) + tiling.lanes * (own_rows + 4 * quads)
         latency, work = 0.5 + 0.005 * shared_reads, 4e-5 * shared_reads * tiling.threads + 6e-5 * keys * width
-    per_unit = ceil_div(problem.heads * ceil_div(problem.rows, tiling.rows), device.units)
-    return 3 + ceil_div(problem.keys, keys) * (latency + per_unit * work)
+    per_unit = ceil_div(tiling.tiles(problem) * tiling.splits, device.units)
+    combining = 2 + 0.1 * own_rows * tiling.splits if tiling.splits > 1 else 0
+    return 3 + tiling.steps(problem) * (latency + per_unit * work) + combining
+
+
+def _with_splits(problem: Problem, tiling: Tiling, device: Capabilities) -> list[Tiling]:
+    """The keys are split where there are units to spare, and steps enough to pay for combining."""
+    steps = tiling.steps(problem)
+    most = min(steps, _MAX_SPLITS, device.units // tiling.tiles(problem))
+    return [tiling, tiling._replace(splits=most)] if most > 1 and steps > 2 and not device.software else [tiling]
 
 
 @functools.lru_cache(maxsize=256)
 def _ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
     kinds = (0, 1) if problem.halves and device.matrix else (0,)
     every = itertools.starmap(Tiling, itertools.product(kinds, (64, 128, 256), (2, 4, 8, 16, 32, 64), (4, 8, 16, 32)))
-    costs = {tiling: _estimate(problem, tiling, device) for tiling in every if _fits(problem, tiling, device)}
+    fitting = (tiling for tiling in every if _fits(problem, tiling, device))
+    options = (option for tiling in fitting for option in _with_splits(problem, tiling, device))
+    costs = {tiling: _estimate(problem, tiling, device) for tiling in options}
     return dict(sorted(costs.items(), key=lambda option: option[1]))
 
 
@@ -99,26 +118,34 @@ def launches(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     node, device = kernel.anchor, chooser.device
     assert node is not None
     problem, extras = _problem(node), dict(zip(node.attrs["extras"], kernel.operands[3:], strict=True))
-    tiling = chooser.choose_by_cost(("attention", *problem), _ranked(problem, device), lambda t: (problem[3:], t))
+    costs, cap = _ranked(problem, device), node.attrs["softcap"]
+    tiling = chooser.choose_by_cost(("attention", *problem), costs, lambda t: (problem[3:], t[:-1], t.splits > 1))
     whole_k, whole_v = problem.key_size % tiling.chunk == 0, problem.value_size % tiling.chunk == 0
     row_tiles, quads = ceil_div(problem.rows, tiling.rows), problem.value_size % 4 == 0
     launch = Launch(
         "attention_cooperative" if tiling.cooperative else "attention",
         device,
-        problem.heads * row_tiles,
+        tiling.tiles(problem) * tiling.splits,
         tiling.threads,
         **(gemm.matrix_constants(device) if tiling.cooperative else {}),
         ROWS=tiling.rows,
         LANES=tiling.lanes,
         KEY_CHUNKS=tiling.chunks(problem.key_size),
         VALUE_CHUNKS=tiling.chunks(problem.value_size),
+        SPLIT=tiling.splits > 1,
+        CAPPED=cap > 0,
         WHOLE_K=whole_k,
         WHOLE_V=whole_v,
         LIMITED="limit" in extras,
         WRITES_QUADS=quads,
     )
     launch.detail = str(tiling)
-    launch.sizes(rows=problem.rows, keys=problem.keys, scale_bits=float_bits(node.attrs["scale"]))
+    launch.sizes(rows=problem.rows, keys=problem.keys, scale_bits=float_bits(node.attrs["scale"] / (cap or 1)))
+    if cap:
+        launch.sizes(cap_bits=float_bits(cap))
+    if tiling.splits > 1:
+        row_bytes = 4 * tiling.chunks(problem.value_size) * tiling.chunk + 16
+        launch.split(tiling.tiles(problem), tiling.splits, tiling.rows * row_bytes)
     launch.fixed(key_size=problem.key_size, value_size=problem.value_size)
     launch.divisors(row_tiles=row_tiles)
     dtype = FLOAT16 if tiling.cooperative else FLOAT32

@@ -2,16 +2,16 @@
 
 import math
 
-from devfw.fusion import Buffer, Expr, Kernel
+from devfw.fusion import Expr, Kernel
 from devfw.ir import Node, ops
-from devfw.ir.dtypes import FLOAT16, FLOAT32, INT32
+from devfw.ir.dtypes import FLOAT16, FLOAT32
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.kernels import gemm_tiles, windows
 from devfw_vulkan.kernels.gemm_tiles import Problem
 from devfw_vulkan.kernels.operands import Packed, load_constant, packed_parts, transposed
-from devfw_vulkan.launch import Launch, ceil_div, scratch
+from devfw_vulkan.launch import Launch, ceil_div
 
 
 def matrix_constants(device: Capabilities) -> dict[str, int]:
@@ -56,9 +56,7 @@ def _launch(
     launch.sizes(rows=problem.rows, columns=problem.columns, depth=problem.depth, b_pitch=b_pitch)
     launch.divisors(tiles_m=ceil_div(problem.rows, tiling.tile_m), tiles_n=ceil_div(problem.columns, tiling.tile_n))
     if tiling.splits > 1:
-        launch.zeroed.append(arrivals := Buffer("state", INT32, tiles))
-        launch.addresses(arrivals=arrivals, partial_sums=scratch(4 * launch.groups * tiling.tile_m * tiling.tile_n))
-        launch.divisors(splits=tiling.splits)
+        launch.split(tiles, tiling.splits, 4 * tiling.tile_m * tiling.tile_n)
         launch.sizes(split_depth=tiling.steps(problem) * tiling.step_chunks * problem.chunk)
     dtype = FLOAT16 if problem.cooperative else FLOAT32
     expressions.read_chunk(launch, "read_a", kernel.operands[0], dtype, whole=not problem.gathered)
