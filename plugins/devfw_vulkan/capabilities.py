@@ -34,6 +34,7 @@ class Capabilities:
     subgroup_size: int
     preserves_inf_nan: bool
     software: bool
+    splits: bool  # Whether workgroups may share a tile: see shaders/lib/splits.glsl.
 
     @staticmethod
     def of(real: Mapping[str, Any], asked: Mapping[str, Any], *, cooperative: bool) -> Capabilities:
@@ -65,6 +66,8 @@ class Capabilities:
             subgroup_size=real["cooperative_matrix_subgroup_size"],
             preserves_inf_nan=lower("preserves_inf_nan"),
             software=attrs["device_type"] == "software",
+            # A software driver gains nothing, and before Metal 3.2 one workgroup need not see what another wrote.
+            splits=attrs["device_type"] != "software" and "MoltenVK" not in (real["driver_name"], attrs["driver_name"]),
         )
 
     def without_matrices(self) -> Capabilities:

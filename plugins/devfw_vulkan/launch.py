@@ -56,6 +56,7 @@ class Launch:
         self.constants = {"THREADS": threads, "PUSH_WORDS": device.push_words, **constants}
         self.words: list[Word] = [0]  # The first workgroup.
         self.zeroed: list[Buffer] = []  # Buffers of its own that must start as zeros, and that it leaves so.
+        self.rereads = 0  # Reads of single elements that its operands' sizes do not show. They count for the watchdog.
         self.detail = ""
         self._slots: dict[Hashable, int] = {}
         self._bodies: dict[str, list[Call]] = {}  # Not the hooks: they point back here, and cycles linger.

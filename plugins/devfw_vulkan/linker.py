@@ -23,7 +23,7 @@ MAX_PUSH_WORDS = 64
 # Opcodes and enumerants, from the SPIR-V specification.
 _NAME, _MEMBER_NAME, _ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY, _TYPE_VOID, _TYPE_INT = 5, 6, 15, 16, 17, 19, 21
 _CONSTANT, _FUNCTION, _PARAMETER, _FUNCTION_END, _FUNCTION_CALL, _DECORATE = 43, 54, 55, 56, 57, 71
-_LABEL, _RETURN, _RETURN_VALUE = 248, 253, 254
+_SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT, _LABEL, _RETURN, _RETURN_VALUE = 48, 49, 50, 248, 253, 254
 _SPEC_ID, _PRESERVE_CAPABILITY, _PRESERVE_MODE = 1, 4466, 4461
 
 
@@ -80,8 +80,10 @@ class _Module:
             if _opcode(part) == _NAME
         }
         self.by_name = {names[key]: function for key, function in self.functions.items()}
-        self.spec_ids = {
-            names[part[1]]: part[3] for part in self._find(_DECORATE) if part[2] == _SPEC_ID and part[1] in names
+        numbers = {part[1]: part[3] for part in self._find(_DECORATE) if part[2] == _SPEC_ID}
+        # The workgroup's size is a second, nameless constant with the number of THREADS.
+        self.constants = {
+            names[key]: [other for other in numbers if numbers[other] == numbers[key]] for key in numbers.keys() & names
         }
         self.void = self._find(_TYPE_VOID)[0][1]
         self.uint = next(part[1] for part in self._find(_TYPE_INT) if list(part[2:]) == [32, 0])
@@ -133,17 +135,26 @@ class _Link:
         return [function for key, function in self.functions.items() if key in found]
 
 
-def link(shader: Shader) -> tuple[array[int], dict[int, int]]:
-    """The finished module, and the value of each specialization constant by its id."""
+def _specialized(constant: Instruction, value: int) -> Instruction:
+    if _opcode(constant) == _SPEC_CONSTANT:
+        return _instruction(_SPEC_CONSTANT, *constant[1:3], value)
+    return _instruction(_SPEC_TRUE if value else _SPEC_FALSE, *constant[1:3])
+
+
+def link(shader: Shader) -> array[int]:
+    """The finished module. Its constants have their values as defaults: MoltenVK before 1.3 sizes arrays by those."""
     linked = _Link(shader)
     module, functions = linked.module, linked.reachable()
     alive = module.global_ids.union(*(function.mentioned for function in functions))
+    values = {key: value for name, value in shader.constants for key in module.constants[name]}
     code = array("I", module.header)
     code[3] = linked.bound
     if shader.preserves_inf_nan:
         code += _instruction(_CAPABILITY, _PRESERVE_CAPABILITY)
     for part in module.preamble:
-        if _opcode(part) != _DECORATE or part[1] in alive:
+        if _opcode(part) in (_SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT) and part[2] in values:
+            code += _specialized(part, values[part[2]])
+        elif _opcode(part) != _DECORATE or part[1] in alive:
             code += part
         if _opcode(part) == _ENTRY_POINT and shader.preserves_inf_nan:
             code += _instruction(_EXECUTION_MODE, part[2], _PRESERVE_MODE, 32)
@@ -151,4 +162,4 @@ def link(shader: Shader) -> tuple[array[int], dict[int, int]]:
         code += _instruction(_CONSTANT, module.uint, key, value)
     for function in functions:
         code += function.code
-    return code, {module.spec_ids[name]: value for name, value in shader.constants}
+    return code

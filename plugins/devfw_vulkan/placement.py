@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from devfw import Device, OutOfMemory, Store
+from devfw import Device, OutOfMemory, Store, Unsupported
 from devfw.fusion import Buffer, Schedule, plan_memory
 from devfw.ir import Constant, Graph
 from devfw.ir.dtypes import Array
@@ -16,6 +16,7 @@ from devfw_vulkan.driver.memory import ALIGNMENT, Allocation, Memory, Region, al
 from devfw_vulkan.driver.transfer import upload
 from devfw_vulkan.launch import FAULT_FLAG
 from devfw_vulkan.steps import Stage
+from devfw_vulkan.support import too_large
 from devfw_vulkan.tensors import Resident, VulkanTensor
 
 _WEIGHT_BLOCK_BYTES = 256 << 20  # Small enough to find room in a fragmented heap, large enough to be few.
@@ -29,6 +30,10 @@ class Placement:
     ) -> None:
         self._device, self._limits, self._scheduled = device, limits, scheduled
         self._used = [[buffer for step in stage for buffer in step.launch.buffers] for stage in stages]
+        # Padding, a rewrite or a kernel's scratch space may be larger than any tensor of the graph.
+        largest = max((buffer.nbytes for stage in self._used for buffer in stage), default=0)
+        if reason := too_large("a kernel's buffer", 0, largest, limits):
+            raise Unsupported(reason)
         self._zeroed = [buffer for stage in stages for step in stage for buffer in step.launch.zeroed]
         self._own: set[Allocation] = set()
         self._residents: list[Resident] = []

@@ -50,7 +50,7 @@ class Recorder:
         """Record `step`, in new batches as the last fills. Takes and gives the work `spent` in the last batch."""
         pipelines, words = self._context.pipelines, self._words[step.launch]
         padding = [0] * (self._limits.push_words - len(words))
-        groups, work = step.launch.groups, max(1, step.kernel.flops + 10 * step.nbytes)
+        groups, work = step.launch.groups, max(1, step.kernel.flops + 10 * (step.nbytes + step.launch.rereads))
         size = min(self._limits.workgroups, ceil_div(groups, math.ceil(work / self._budget)))
         for first in range(0, groups, size):
             count = min(size, groups - first)

@@ -31,13 +31,18 @@ BINARY(float, maximum_float32, float) { return isnan_float32(a) ? a : isnan_floa
 BINARY(float, minimum_float32, float) { return isnan_float32(a) ? a : isnan_float32(b) ? b : min(a, b); }
 float where_float32(const bool condition, const float a, const float b) { return condition ? a : b; }
 
+// The upper 12 bits of a mantissa. Products of such halves are exact, which `fma` is not on every GPU.
+float upper_half(const float x) { return uintBitsToFloat(floatBitsToUint(x) & 0xFFFFF000u); }
+
 // GPUs multiply by a reciprocal, which may put 6 / 3 below 2 and spoil a floor. One Newton step mends that.
 BINARY(float, div_float32, float) {
     const float scale = abs(b) > 1e30 ? 0.25 : 1.0;  // The reciprocal of the largest floats is denormal.
     precise float top = a * scale, bottom = b * scale, rough = top / bottom;
-    precise float error = fma(-rough, bottom, top);
+    const float r = upper_half(rough), s = upper_half(bottom);
+    precise float error = top - r * s - r * (bottom - s) - (rough - r) * s - (rough - r) * (bottom - s);
     precise float mended = rough + error / bottom;
-    return is_finite(mended) && rough != 0.0 ? mended : rough;
+    // Below those sizes a part of the error may be flushed to zero.
+    return is_finite(mended) && min(min(abs(top), abs(bottom)), abs(rough)) > 1e-30 ? mended : rough;
 }
 
 // Exact, by long division of the mantissas.

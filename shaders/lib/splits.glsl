@@ -13,10 +13,10 @@ bool arrives_last(const uint tile_index, const uint parts) {
     memoryBarrierBuffer();
     barrier();
     if (THREAD == 0) {
-        const uint earlier = atomicAdd(Counters(arrivals()).at[tile_index], 1);
-        if (earlier == parts - 1) Counters(arrivals()).at[tile_index] = 0;
-        SPARE_WORD = earlier;
-        memoryBarrierBuffer();
+        // The atomic orders memory itself. A memory barrier here would be a divergent control barrier on Metal.
+        SPARE_WORD = atomicAdd(
+            Counters(arrivals()).at[tile_index], 1, gl_ScopeDevice, gl_StorageSemanticsBuffer, gl_SemanticsAcquireRelease);
+        if (SPARE_WORD == parts - 1) Counters(arrivals()).at[tile_index] = 0;
     }
     barrier();
     if (SPARE_WORD != parts - 1) return false;

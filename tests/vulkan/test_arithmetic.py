@@ -32,6 +32,13 @@ def test_division_is_exact_where_the_quotient_is_whole():
     np.testing.assert_array_equal(run(lambda a, b: a / b, quotients * divisors, divisors), quotients)
 
 
+def test_division_keeps_its_accuracy_at_any_size():
+    a, b = np.meshgrid(*[np.geomspace(2e-38, 3e38, 301, dtype=np.float32)] * 2)
+    exact = a.astype(np.float64) / b
+    normal = (exact > 1e-37) & (exact < 1e38) & (a / np.float32(4) > 2e-38)
+    np.testing.assert_allclose(run(lambda a, b: a / b, a[normal], b[normal]), exact[normal], rtol=3e-7)
+
+
 def test_the_remainder_is_exact():
     a, b = WIDE, np.random.default_rng(0).permutation(WIDE)
     with np.errstate(invalid="ignore"):

@@ -139,12 +139,21 @@ def test_pipelines_are_cached_on_disk_and_a_damaged_cache_is_harmless(driver, mo
     assert entry.read_bytes() != damaged
 
 
-def test_long_work_is_split_among_submits(driver, monkeypatch):
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (layer, (256, 16)),
+        (lambda x: ops.pool(x, "max", (9, 9), (1, 1), [(4, 4)] * 2, (1, 1)), (1, 32, 16, 4)),
+        (lambda x: ops.argsort(x, -1), (16, 64)),
+    ],
+    ids=["product", "pool", "sort"],
+)
+def test_long_work_is_split_among_submits(driver, monkeypatch, function, shape):
     from devfw_vulkan import recording
 
     monkeypatch.setattr(recording, "WORK_PER_UNIT", 1e5)
-    x, submits = random(256, 16), []
-    with opened(graph_of(layer, x), target(compute_units=1)) as plan:
+    x, submits = random(*shape), []
+    with opened(graph_of(function, x), target(compute_units=1)) as plan:
         submit = driver.vkQueueSubmit
         driver.vkQueueSubmit = lambda *args: submits.append(args) or submit(*args)
         assert_right(plan, [x])

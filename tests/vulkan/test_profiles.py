@@ -1,10 +1,17 @@
 """The conformance suite under the limits that Vulkan guarantees, and under the rules for a large GPU."""
 
+import re
+
 import pytest
 
 import devfw
+import devfw_vulkan
 from devfw import testing
 from devfw.ir import dtypes, ops
+from devfw_vulkan import steps
+from devfw_vulkan.choices import Chooser
+from devfw_vulkan.context import capabilities
+from devfw_vulkan.options import Options
 from tests.vulkan.harness import check, graph_of, opened, random, target, weight
 
 pytestmark = pytest.mark.usefixtures("vulkan")
@@ -74,6 +81,35 @@ def test_an_arena_larger_than_one_allocation_is_split():
         return sum(part * ops.flip(part, 1) for part in parts)
 
     check(branches, random(300, 32), on=target(max_allocation_size=1 << 16))
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "reason"),
+    [
+        (lambda x: ops.argsort(x, -1), (8, 1000), "scratch space takes 128,000 bytes"),
+        (lambda x: ops.attention(x, x, x, 0.1), (1, 1, 2000, 1024), "score matrix .* takes 16,000,000 bytes"),
+    ],
+)
+def test_an_op_whose_scratch_space_fits_no_allocation_is_declined(function, shape, reason):
+    node = function(ops.placeholder(shape, dtypes.FLOAT32))
+    small = target(max_allocation_size=max(node.nbytes, 1 << 16))
+    assert re.search(reason, devfw_vulkan.supports(node, small, Options()))
+
+
+def test_no_buffer_runs_past_its_allocation():
+    with pytest.raises(devfw.Unsupported, match="buffer takes"):
+        opened(graph_of(lambda x: ops.argsort(x, -1), random(8, 1000)), target(max_allocation_size=1 << 16))
+
+
+@pytest.mark.parametrize(("driver", "is_split"), [("NVIDIA", True), ("MoltenVK", False)])
+def test_workgroups_share_no_tile_on_metal(driver, is_split):
+    def products(x, q, k):
+        return [ops.matmul(x, weight(4608, 16)), ops.attention(q, k, k, 0.1)]
+
+    graph = graph_of(products, random(16, 4608), random(1, 1, 1, 16), random(1, 1, 4096, 16))
+    chooser = Chooser(capabilities(target("large", driver_name=driver), Options()), {})
+    stages = steps.stages(steps.schedule(graph, chooser, fuse=True), chooser)
+    assert [step.launch.constants["SPLIT"] for stage in stages for step in stage] == [is_split] * 2
 
 
 def test_parameters_beyond_the_push_constants_come_from_a_buffer():

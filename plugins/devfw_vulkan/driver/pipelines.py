@@ -47,21 +47,17 @@ class Pipelines:
                 return
             cache = self._cache if persist else NULL
             linked = {shader: linker.link(shader) for shader in missing}  # Python, so threads would not help.
-            parallel_map(lambda shader: self._compile(shader, *linked[shader], cache), missing)
+            parallel_map(lambda shader: self._compile(shader, linked[shader], cache), missing)
             if persist:
                 self._save()
 
-    def _compile(self, shader: Shader, code: Sequence[int], constants: dict[int, int], cache: Any) -> None:
+    def _compile(self, shader: Shader, code: Sequence[int], cache: Any) -> None:
         device = self._device
         info, words = vk.VkShaderModuleCreateInfo(), ffi.from_buffer("uint32_t[]", code)
         info.codeSize, info.pCode = 4 * len(code), words
         module, destroy_module = device.child(self, "ShaderModule", info)
-        entries = ffi.new("VkSpecializationMapEntry[]", [(key, 4 * slot, 4) for slot, key in enumerate(constants)])
-        values = ffi.new("uint32_t[]", list(constants.values()))
-        specialization = ffi.new("VkSpecializationInfo*", [len(constants), entries, 4 * len(constants), values])
         pinned = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=shader.subgroup_size)
         stage = vk.VkPipelineShaderStageCreateInfo(stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main")
-        stage.pSpecializationInfo = specialization
         if shader.subgroup_size:
             stage.flags = api.lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             api.chain(stage, pinned)

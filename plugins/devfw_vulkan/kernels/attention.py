@@ -96,7 +96,7 @@ def _with_splits(problem: Problem, tiling: Tiling, device: Capabilities) -> list
     """The keys are split where there are units to spare, and steps enough to pay for combining."""
     steps = tiling.steps(problem)
     most = min(steps, _MAX_SPLITS, device.units // tiling.tiles(problem))
-    return [tiling, tiling._replace(splits=most)] if most > 1 and steps > 2 and not device.software else [tiling]
+    return [tiling, tiling._replace(splits=most)] if most > 1 and steps > 2 and device.splits else [tiling]
 
 
 @functools.lru_cache(maxsize=256)

@@ -162,8 +162,8 @@ def ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
     options = {}
     for tiling in _possible(problem.cooperative, device):
         whole, tiles = tiling.steps(problem), tiling.tiles(problem)
-        least = ceil_div(whole, _MAX_STEPS)
-        more = [] if device.software else [count for count in _SPLITS if least < count <= 3 * device.units / tiles]
+        least = ceil_div(whole, _MAX_STEPS) if device.splits or device.software else 1
+        more = [count for count in _SPLITS if least < count <= 3 * device.units / tiles] if device.splits else []
         for count in (least, *more):
             split = tiling._replace(splits=ceil_div(whole, ceil_div(whole, count)))  # Every workgroup gets work.
             options[split] = estimate(problem, split, device)

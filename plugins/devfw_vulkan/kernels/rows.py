@@ -13,6 +13,7 @@ from devfw_vulkan.launch import Launch, ceil_div, float_bits, power_of_two, scra
 KINDS = ("sum", "prod", "max", "min", "argmax", "argmin")  # As in shaders/lib/values.glsl.
 _MAX_LOADS = 8  # Of a row that normalize.comp holds in registers.
 _FIRST_RUN = 64
+SORT_ENTRY_BYTES = 16
 
 
 class Teams(NamedTuple):
@@ -86,12 +87,13 @@ def sort(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     runs = [_FIRST_RUN]
     while runs[-1] < length:
         runs.append(2 * runs[-1])
-    entries = [scratch(16 * kernel.size) for _ in runs[1:]]
+    entries = [scratch(SORT_ENTRY_BYTES * kernel.size) for _ in runs[1:]]
     launches = []
     for index, run in enumerate(runs):
         constants = {"FIRST": index == 0, "LAST": run == runs[-1], "DESCENDING": node.attrs["descending"]}
         launch = typed_launch("sort", kernel, chooser.device, ceil_div(kernel.size, threads), threads, **constants)
         launch.sizes(items=kernel.size, row_length=length, run=run)
+        launch.rereads = kernel.size * (run.bit_length() if index else run)
         if index:
             launch.addresses(source=entries[index - 1])
         if run != runs[-1]:

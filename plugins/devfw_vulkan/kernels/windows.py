@@ -85,6 +85,7 @@ def depthwise(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
     describe_sliding(launch, node, fixed=True)
     expressions.read_quad(launch, "read_x", kernel.operands[0])
     expressions.write_quad(launch, "write", kernel.writes, 4)
+    launch.rereads = kernel.size * steps_per_result(node)
     launch.detail = str(run)
     return [launch]
 
@@ -100,6 +101,7 @@ def direct(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     groups = node.attrs.get("groups", channels)
     constants = {"KIND": rows.KINDS.index(node.attrs.get("kind", "sum")), "WEIGHTED": node.op == "conv"}
     launch = rows.typed_launch("window", kernel, chooser.device, ceil_div(kernel.size, threads), threads, **constants)
+    launch.rereads = kernel.size * steps_per_result(node)
     launch.sizes(items=kernel.size, channels=channels, out_channels=node.shape[-1])
     launch.sizes(group_channels=channels // groups, group_out_channels=node.shape[-1] // groups)
     launch.triples(fixed=False, out_image=in_3d(node.shape[1:-1]), window=window_of(node))
