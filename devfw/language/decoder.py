@@ -43,7 +43,7 @@ class Decoder:
             if not self._is_cached:
                 length = max(_PADDING_STEP, 1 << (len(text) - 1).bit_length())
                 return run(*_inputs(text, 0, min(length, self.context)))
-            start = min(self._filled, len(text) - 1) if text is self._text else 0
+            start = self._filled if text is self._text and self._filled < len(text) else 0
             self._text = None
             for first in range(start, len(text), self._chunk):
                 count = min(self._chunk, len(text) - first)

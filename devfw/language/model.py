@@ -44,7 +44,7 @@ class LanguageModel:
         placement = Request(device, precision, strict, options).place()
         self._source = model if isinstance(model, Source) else Source(model, tokenizer)
         self.context = _checked_context(self._source, context)
-        from devfw.language.export import export_steps, has_experts
+        from devfw.language.export import export_steps, has_experts, takes_one_token
         from devfw.language.traces import remembered_steps
 
         module = self._source.module()
@@ -58,7 +58,7 @@ class LanguageModel:
             warnings.warn(problem, FallbackWarning, stacklevel=2)
         ends = getattr(module.generation_config, "eos_token_id", None)
         self._stops = set(ends if isinstance(ends, list | tuple) else [ends])
-        one_by_one = has_experts(module)
+        one_by_one = has_experts(module) or takes_one_token(program)
         del module  # So that the weights which are packed next can go.
         program = quantize(program, weights)
         ready = Model(program, placement)

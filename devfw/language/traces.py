@@ -15,7 +15,7 @@ import transformers
 
 import devfw
 from devfw.frontends import dfw
-from devfw.language import export
+from devfw.language import attention, export, recurrence
 from devfw.program import Program
 from devfw.runtime.tensors import from_torch
 
@@ -28,7 +28,8 @@ def remembered_steps(model: Any, context: int, *, half_cache: bool) -> Program:
     tensors = {f"model.{name}": tensor for name, tensor in stored}
     first_names: dict[int, str] = {}
     layout = [(name, x.shape, x.dtype, first_names.setdefault(x.data_ptr(), name)) for name, x in tensors.items()]
-    code = (devfw.__version__, torch.__version__, transformers.__version__, inspect.getsource(export))
+    sources = [inspect.getsource(module) for module in (attention, export, recurrence)]
+    code = (devfw.__version__, torch.__version__, transformers.__version__, sources)
     key = repr((code, type(model), model.config.to_json_string(), layout, context, half_cache))
     if (saved := devfw.cache.read(_NAMESPACE, key)) is not None:
         hollow = dfw.read(memoryview(saved))

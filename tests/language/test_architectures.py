@@ -3,15 +3,16 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import devfw
 from devfw.language.decoder import Decoder
-from devfw.language.export import export_steps
+from devfw.language.export import export_steps, takes_one_token
 from tests.language.tiny import ARCHITECTURES, greedy, some_tokens, tiny_model
 
-QUICK = ("llama", "gpt2", "mistral", "gemma2")
+QUICK = ("llama", "gpt2", "mistral", "gemma2", "lfm2")
 # Releases of transformers move such models to the attention interface one by one.
-MAY_LACK_CACHE = ("gptj", "gpt_neo", "bloom", "falcon", "lfm2")
+MAY_LACK_CACHE = ("gptj", "gpt_neo", "bloom", "falcon")
 
 
 def assert_steps_match(module, device, lengths, tolerance=2e-4, precision="fp32"):
@@ -20,7 +21,10 @@ def assert_steps_match(module, device, lengths, tolerance=2e-4, precision="fp32"
     with torch.no_grad():
         wanted = module.float()(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
     with devfw.compile(program, device=device, precision=precision, strict=True) as model:
-        decoder, text = Decoder(model, lengths[-1] + 1, cached=bool(program.state)), []
+        decoder, text = (
+            Decoder(model, lengths[-1] + 1, cached=bool(program.state), one_by_one=takes_one_token(program)),
+            [],
+        )
         for length in lengths:
             text += tokens[len(text) : length]
             error = np.abs(decoder.step("logits", text) - wanted[length - 1]).max()
@@ -36,7 +40,13 @@ def test_prompt_and_decode_steps(architecture):
     assert program.state or architecture in MAY_LACK_CACHE
 
 
-@pytest.mark.parametrize("architecture", ["llama", pytest.param("mistral", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "llama",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("mistral", "gemma2", "gpt_oss", "qwen3_5_text")),
+    ],
+)
 def test_every_device(architecture, device):
     assert_steps_match(tiny_model(architecture), device, [9, 10, 11])
 
@@ -58,6 +68,27 @@ def test_frequencies_that_depend_on_the_length_bound_the_context():
     model = devfw.LanguageModel(module, device="reference")
     assert model.context == 20
     assert list(model.tokens(prompt, max_new_tokens=4, stop=())) == greedy(module, prompt, 4)
+
+
+@pytest.mark.parametrize("architecture", ["lfm2", pytest.param("mamba", marks=pytest.mark.slow)])
+def test_a_recurrent_state_holds_nothing_of_another_text(architecture):
+    module, prompts = tiny_model(architecture), [some_tokens(3, seed) for seed in range(2)]
+    model = devfw.LanguageModel(module, device="reference", context=16)
+    in_turns = zip(*(model.tokens(prompt, max_new_tokens=4, stop=()) for prompt in prompts), strict=True)
+    assert [list(tokens) for tokens in zip(*in_turns, strict=True)] == [greedy(module, x, 4) for x in prompts]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [
+        ("bert-generation", {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}),
+        ("xlnet", {"d_model": 32, "n_layer": 1, "n_head": 2}),
+    ],
+)
+def test_a_model_whose_tokens_see_later_ones_is_refused(architecture, sizes):
+    config = transformers.AutoConfig.for_model(architecture, vocab_size=50, initializer_range=0.2, **sizes)
+    with pytest.raises(devfw.Unsupported, match="its tokens see later ones"):
+        devfw.LanguageModel(transformers.AutoModelForCausalLM.from_config(config), device="reference", context=8)
 
 
 def test_a_model_without_a_cache_says_so():

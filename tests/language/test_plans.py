@@ -58,6 +58,17 @@ def test_a_mask_by_position_becomes_a_limit(rule, extras):
     assert nodes["attention"].attrs["extras"] == extras
 
 
+@pytest.mark.parametrize("is_negated", [False, True])
+def test_a_bias_stays_beside_the_limit(is_negated):
+    q, k = ops.placeholder((1, 2, 3, 4), FLOAT32), ops.placeholder((1, 1, 8, 4), FLOAT32)
+    at, bias = ops.placeholder((3, 1), INT64), ops.placeholder((2, 1, 8), FLOAT32)
+    shown = ops.constant(np.arange(8)) <= at
+    mask = ops.where(~shown, -math.inf, bias) if is_negated else ops.where(shown, bias, -math.inf)
+    values = [normal(q), normal(k), np.array([[-1], [3], [9]]), normal(bias)]
+    nodes = optimized([q, k, at, bias], ops.attention(q, k, k, 0.5, mask=mask, softcap=2), values)
+    assert nodes["attention"].attrs["extras"] == ("mask", "limit")
+
+
 @pytest.fixture(scope="module")
 def program():
     return export_steps(tiny_model(vocab_size=1 << 14).bfloat16(), 64, half_cache=True)
@@ -76,6 +87,18 @@ def test_attention_has_a_limit_no_mask_and_heads_unrepeated(program):
         if node.op == "attention"
     ]
     assert found == [(("limit",), (1, 2, 64, 16), "scatter")] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "softcap"), [("gemma2", 1), ("gpt_oss", 0)])
+def test_capped_scores_and_sinks_stop_at_the_limit_too(architecture, softcap):
+    graph = graph_of(export_steps(tiny_model(architecture), 64, half_cache=True), 1)
+    found = [
+        (node.attrs["extras"][-1], node.attrs["softcap"], node.inputs[1].shape[1], node.inputs[1].op)
+        for node in graph.nodes
+        if node.op == "attention"
+    ]
+    assert found == [("limit", softcap, 2, "scatter")] * 2
 
 
 @pytest.mark.parametrize("weights", [None, "int4"])

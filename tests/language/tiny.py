@@ -44,6 +44,23 @@ ARCHITECTURES = {
     "bloom": {},
     "falcon": {},
     "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 8},
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 96,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+    },
+    "qwen3_5_text": {
+        **_GROUPED,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
 }
 
 
