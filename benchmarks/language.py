@@ -26,7 +26,6 @@ import numpy as np
 
 import devfw
 
-PROMPT = np.random.default_rng(0).integers(3, 49152, 128).tolist()
 # How far a chosen token's logit may lie below the best, in standard deviations of the logits. A guess lies 4 below.
 # llama.cpp rounds activations to 8 bits for Q4_0, and noise of that size moves each logit by about 0.08.
 MOST_REGRET = 0.5
@@ -49,16 +48,20 @@ def nvidia(field: str) -> float | None:
     return float(subprocess.check_output(query))
 
 
-def write_programs(shape: str, widths: list[str], folder: Path) -> None:
+def program_path(folder: Path, shape: str, width: str, context: int) -> Path:
+    return folder / f"{shape}-{width}-{context}.dfw"
+
+
+def write_programs(shape: str, widths: list[str], context: int, folder: Path) -> None:
     import torch
     from language_models import random_model
 
     from devfw.language.export import export_steps
     from devfw.quantize import quantize
 
-    program = export_steps(random_model(shape, torch.float16), peers.CONTEXT, half_cache=True)
+    program = export_steps(random_model(shape, torch.float16), context, half_cache=True)
     for width in widths:
-        quantize(program, None if width == "fp16" else width).save(folder / f"{shape}-{width}.dfw")
+        quantize(program, None if width == "fp16" else width).save(program_path(folder, shape, width, context))
 
 
 def write_gguf(shape: str, width: str, folder: Path) -> None:
@@ -69,18 +72,18 @@ def write_gguf(shape: str, width: str, folder: Path) -> None:
     language_models.write_gguf(model, width, folder / f"{shape}-{width}.gguf")
 
 
-def measure(start: Callable, seconds: float, on_gpu: bool) -> Result:
+def measure(start: Callable, prompt: list[int], seconds: float, on_gpu: bool) -> Result:
     """Medians over `seconds`, after as long a warm-up, which a GPU needs to reach its full clock."""
 
     def answers(answer: peers.Contender) -> list[peers.Answer]:
         made, end = [], time.perf_counter() + seconds
         while time.perf_counter() < end:
-            made.append(answer(PROMPT))
+            made.append(answer(prompt))
         return made
 
     idle = nvidia("memory.used") if on_gpu else None
     with start() as answer:
-        answer(PROMPT)
+        answer(prompt)
         answers(answer)
         timed = answers(answer)
         clock = None if idle is None else nvidia("clocks.sm")
@@ -94,12 +97,12 @@ def measure(start: Callable, seconds: float, on_gpu: bool) -> Result:
     )
 
 
-def regret(reference: Callable, tokens: list[int]) -> float:
+def regret(reference: Callable, prompt: list[int], tokens: list[int]) -> float:
     import torch
 
     if len(tokens) != peers.NEW_TOKENS:
         return float("inf")
-    logits = reference(torch.tensor([PROMPT + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
+    logits = reference(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
     chosen = logits[range(len(tokens)), tokens]
     return float(((logits.amax(1) - chosen) / logits.std(1)).max())
 
@@ -112,9 +115,10 @@ def allowed_megabytes(path: Path) -> float:
 
 
 def contenders(options: argparse.Namespace, shape: str, folder: Path) -> dict[tuple[str, str], Callable]:
-    found, place = {}, (options.device, options.threads)
+    found, place = {}, (options.device, options.threads, options.context)
     for width in options.widths:
-        found[width, "devfw"] = functools.partial(peers.devfw_contender, folder / f"{shape}-{width}.dfw", *place)
+        path = program_path(folder, shape, width, options.context)
+        found[width, "devfw"] = functools.partial(peers.devfw_contender, path, *place)
         if options.llama_server:
             files = (options.llama_server.absolute(), folder / f"{shape}-{width}.gguf")
             found[width, "llama.cpp"] = functools.partial(peers.llama_contender, *files, *place)
@@ -128,8 +132,9 @@ def prepare(options: argparse.Namespace, folder: Path) -> None:
     with ProcessPoolExecutor(options.threads, SPAWN) as pool:
         jobs = []
         for shape in options.shapes:
-            if missing := [width for width in options.widths if not (folder / f"{shape}-{width}.dfw").exists()]:
-                jobs.append(pool.submit(write_programs, shape, missing, folder))
+            paths = {width: program_path(folder, shape, width, options.context) for width in options.widths}
+            if missing := [width for width, path in paths.items() if not path.exists()]:
+                jobs.append(pool.submit(write_programs, shape, missing, options.context, folder))
             for width in options.widths:
                 if options.llama_server and not (folder / f"{shape}-{width}.gguf").exists():
                     jobs.append(pool.submit(write_gguf, shape, width, folder))
@@ -143,10 +148,11 @@ def report(options: argparse.Namespace, shape: str, folder: Path) -> bool:
     from language_models import random_model
 
     reference, all_right = random_model(shape, torch.float32), True
+    prompt = np.random.default_rng(0).integers(3, reference.config.vocab_size, options.prompt).tolist()
     for (width, name), start in contenders(options, shape, folder).items():
         heading = f"| {shape} | {width} | {name}"
         with ProcessPoolExecutor(1, SPAWN) as process:
-            job = process.submit(measure, start, options.seconds, options.device != "cpu")
+            job = process.submit(measure, start, prompt, options.seconds, options.device != "cpu")
         if job.exception():
             all_right = False
             print(f"{heading} | failed: {job.exception()!r}", flush=True)
@@ -154,8 +160,8 @@ def report(options: argparse.Namespace, shape: str, folder: Path) -> bool:
         result = job.result()
         memory = "" if result.megabytes is None else f"{result.megabytes:.0f}"
         if memory and name == "devfw":
-            memory += f" of {allowed_megabytes(folder / f'{shape}-{width}.dfw'):.0f} allowed"
-        worst = regret(reference, result.tokens)
+            memory += f" of {allowed_megabytes(program_path(folder, shape, width, options.context)):.0f} allowed"
+        worst = regret(reference, prompt, result.tokens)
         all_right &= worst <= MOST_REGRET
         check = f"{worst:.3f}{'' if worst <= MOST_REGRET else ' WRONG'} ({len(set(result.tokens))} distinct tokens)"
         figures = f"{result.tokens_per_second:.1f} | {result.prompt_ms:.1f} | {memory} | {result.megahertz or ''}"
@@ -168,11 +174,15 @@ def main() -> None:
     parser.add_argument("--device", default="vulkan:0")
     parser.add_argument("--shapes", nargs="+", choices=["135M", "1.7B"], default=["135M", "1.7B"])
     parser.add_argument("--widths", nargs="+", choices=["fp16", "int4"], default=["fp16", "int4"])
+    parser.add_argument("--prompt", type=int, default=128, help="tokens in")
+    parser.add_argument("--context", type=int, default=512, help="the size of every contender's cache")
     parser.add_argument("--llama-server", type=Path, help="llama.cpp's server, built for the device")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=2, help="of warm-up, and again of timing")
     parser.add_argument("--folder", type=Path, help="keeps the model files, 10 GB in all, for another run")
     options = parser.parse_args()
+    if options.prompt + peers.NEW_TOKENS >= options.context:
+        parser.error(f"--context must exceed --prompt by more than {peers.NEW_TOKENS}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import inspect
 import json
 import os
 import socket
@@ -16,7 +17,6 @@ import devfw
 from devfw.language.decoder import Decoder
 from devfw.language.sampling import Sampling
 
-CONTEXT = 512
 NEW_TOKENS = 128
 _START_SECONDS = 300
 
@@ -39,9 +39,9 @@ def _timed(tokens: Iterable[int]) -> Answer:
 
 
 @contextlib.contextmanager
-def devfw_contender(path: Path, device: str, threads: int) -> Iterator[Contender]:
+def devfw_contender(path: Path, device: str, threads: int, context: int) -> Iterator[Contender]:
     with devfw.load(path, device=device, precision="fp16", strict=True, options={"cpu": {"threads": threads}}) as model:
-        decoder = Decoder(model, CONTEXT, cached=True)
+        decoder = Decoder(model, context, cached=True)
         yield lambda prompt: _timed(decoder.continuation(prompt, Sampling(NEW_TOKENS)))
 
 
@@ -56,10 +56,12 @@ def transformers_contender(shape: str, threads: int) -> Iterator[Contender]:
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # Overlapping weights would stay in the processor's cache.
 
+    argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
     def greedy(prompt: list[int]) -> Iterator[int]:
-        cache, tokens = transformers.DynamicCache(config=model.config), prompt
+        cache, tokens = {argument: transformers.DynamicCache(config=model.config)}, prompt
         for _ in range(NEW_TOKENS):
-            logits = model(torch.tensor([tokens]), past_key_values=cache, logits_to_keep=1).logits
+            logits = model(torch.tensor([tokens]), **cache, logits_to_keep=1).logits
             tokens = [int(logits.argmax())]
             yield tokens[0]
 
@@ -86,13 +88,13 @@ def _wait_until_ready(server: subprocess.Popen, port: int) -> bool:
 
 
 @contextlib.contextmanager
-def llama_contender(binary: Path, path: Path, device: str, threads: int) -> Iterator[Contender]:
+def llama_contender(binary: Path, path: Path, device: str, threads: int, context: int) -> Iterator[Contender]:
     """A llama-server of our own, on loopback. The times are its own, so they leave out HTTP."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     # A named device makes the server fail, and not fall back to the CPU, if it has no Vulkan.
     place = ["--device", "none"] if device == "cpu" else ["--device", "Vulkan0", "--n-gpu-layers", "999"]
-    command = [binary, "--model", path, "--host", "127.0.0.1", "--port", port, "--ctx-size", CONTEXT, *place]
+    command = [binary, "--model", path, "--host", "127.0.0.1", "--port", port, "--ctx-size", context, *place]
     command += ["--threads", threads, "--parallel", 1, "--cache-ram", 0, "--offline"]
     libraries = os.pathsep.join(filter(None, [str(binary.parent), os.environ.get("LD_LIBRARY_PATH")]))
 
