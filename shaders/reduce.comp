@@ -6,9 +6,22 @@
 
 layout(constant_id = 3) const uint LANES = 1;
 layout(constant_id = 4) const bool INTERLEAVED = false;
+layout(constant_id = 5) const bool READS_QUADS = false;  // Then `row_length` counts quads.
 
 SIZE(rows)
 SIZE(row_length)
+
+vec4 read_quad(const uint index) { return vec4(0.0); }
+
+Value read_items(const uint index) {
+#ifndef INTEGER
+    if (READS_QUADS) {
+        const vec4 items = read_quad(4 * index);
+        return combine(combine(items.x, items.y), combine(items.z, items.w));
+    }
+#endif
+    return read_item(index);
+}
 
 const uint TEAMS = THREADS / LANES, LANE_GAP = INTERLEAVED ? TEAMS : 1, FAN_IN = 8, UNROLL = 8;
 const bool POSITIONAL = KIND == ARGMAX || KIND == ARGMIN;
@@ -39,7 +52,7 @@ void main() {
     result = identity();
     [[dont_unroll]] for (uint first = own_lane; first < row_length(); first += UNROLL * LANES) {
         Value items[UNROLL];
-        [[unroll]] for (uint i = 0; i < UNROLL; ++i) items[i] = read_item(start + min(first + i * LANES, row_length() - 1));
+        [[unroll]] for (uint i = 0; i < UNROLL; ++i) items[i] = read_items(start + min(first + i * LANES, row_length() - 1));
         [[unroll]] for (uint i = 0; i < UNROLL; ++i)
             if (first + i * LANES < row_length()) take(items[i], first + i * LANES);
     }

@@ -1,6 +1,7 @@
 """Fusion and memory planning, for backends that generate their own kernels."""
 
 from devfw.fusion.build import Builder
+from devfw.fusion.columns import sum_single_columns
 from devfw.fusion.kernel import Buffer, Expr, Kernel, Place, Policy, Schedule, Write, load, places, reindex, walk
 from devfw.fusion.layout import Layout
 from devfw.fusion.memory import Arena, plan_memory
@@ -25,6 +26,7 @@ __all__ = [
     "quantized",
     "reindex",
     "schedule",
+    "sum_single_columns",
     "walk",
 ]
 

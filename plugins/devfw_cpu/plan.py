@@ -19,7 +19,7 @@ from devfw_cpu.compiler import CompiledStep, CpuPolicy, buffers_of, compile_kern
 from devfw_cpu.host import Machine
 from devfw_cpu.kernels.step import Address, Fault, FaultCell, Packing, Parameter
 from devfw_cpu.pool import Call, Job
-from devfw_cpu.rewrites import fold_scale, sum_single_columns
+from devfw_cpu.rewrites import fold_scale
 
 
 class StateTensor(DeviceTensor):
@@ -75,7 +75,7 @@ def _constants(phases: list[list[Placed]]) -> Iterator[tuple[Constant, Packing |
 
 class Plan:
     def __init__(self, graph: Graph, machine: Machine, device: Device, store: Store, *, fuse: bool) -> None:
-        schedule = fusion.schedule(sum_single_columns(graph), CpuPolicy(fusion=fuse))
+        schedule = fusion.schedule(fusion.sum_single_columns(graph), CpuPolicy(fusion=fuse))
         self._device = device
         self._inputs, self._outputs = schedule.inputs, list(zip(schedule.outputs, graph.outputs, strict=True))
         self.phases = _phases(_state_last(schedule.levels), machine)

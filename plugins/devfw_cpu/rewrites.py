@@ -1,25 +1,10 @@
-"""Changes to a graph or a kernel that suit this backend alone."""
+"""Changes to a kernel that suit this backend alone."""
 
 import dataclasses
 
 from devfw.fusion import Buffer, Expr, Kernel, Layout, load, quantized, walk
-from devfw.ir import Constant, Graph, Node, ops
+from devfw.ir import Constant, Node, ops
 from devfw.ir.dtypes import FLOAT32
-
-
-def sum_single_columns(graph: Graph) -> Graph:
-    """Make a product with one column a sum along rows. As a panel, that column would leave the other lanes idle."""
-
-    def is_single(node: Node) -> bool:
-        return node.op == "matmul" and node.shape[-1] == 1
-
-    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
-        if not is_single(node):
-            return ops.rebuild(node, inputs)
-        left, right = map(ops.widen, inputs)
-        return ops.reduce(left * ops.move_axis(right, -1, -2), "sum", [-1], keep=True)
-
-    return graph.rewrite(rule) if any(map(is_single, graph.nodes)) else graph
 
 
 def _channel_scale(factor: Expr, anchor: Node) -> Constant | None:

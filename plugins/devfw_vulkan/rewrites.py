@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from devfw.fusion import sum_single_columns
 from devfw.ir import Graph, Node, dtypes, ops
 from devfw.ir.ops.basic import make
 from devfw_vulkan.capabilities import Capabilities
@@ -31,7 +32,7 @@ def legalize(graph: Graph, device: Capabilities, *, fuse: bool) -> Graph:
             return _attention(node)
         return node
 
-    return graph.rewrite(rule)
+    return sum_single_columns(graph).rewrite(rule)
 
 
 def _absorb_rms_norm(matmul: Node) -> Node:

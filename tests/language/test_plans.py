@@ -125,3 +125,17 @@ def test_only_the_picked_experts_are_unpacked(architecture):
     stacks = {array.size for name, array in program.weights.items() if "experts" in name and name.endswith("codes")}
     held = [node for node in graph_of(program, 1).nodes if isinstance(node, Constant) and node.size in stacks]
     assert [node.dtype for node in held] == [UINT8] * 4
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_vulkan_reads_the_picked_experts_where_they_lie(weights, vulkan):
+    module = tiny_model("mixtral", num_hidden_layers=1).half()
+    graph = graph_of(quantize(export_steps(module, 16, half_cache=True), weights), 1)
+    chooser = Chooser(capabilities(devfw.Target.from_device(vulkan), Options()), {})
+    written = [
+        write.place.buffer.size
+        for level in steps.schedule(graph, chooser, fuse=True).levels
+        for kernel in level
+        for write in kernel.writes
+    ]
+    assert max(written) < module.config.hidden_size * module.config.intermediate_size

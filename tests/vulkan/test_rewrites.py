@@ -54,3 +54,17 @@ def test_a_matvec_absorbs_an_rms_norm_but_not_a_layer_norm():
 
     assert check(layer(center=False), random(2, 64) * 5) == ["matvec"]
     assert check(layer(center=True), random(2, 64) * 5) == ["normalize", "matvec"]
+
+
+@pytest.mark.parametrize("kind", ["sum", "prod", "max", "min"])
+def test_rows_that_are_read_in_quads(kind):
+    x = 1 + random(5, 1100) / 30
+    x[3, 1099] = np.nan
+    check(lambda x: ops.reduce(x, kind, [-1]), x)
+
+
+def test_picked_matrices_times_one_column_need_no_copy():
+    def layer(x, picks):
+        return ops.matmul(ops.gather(weight(6, 20, 512, dtype=dtypes.FLOAT16), picks, 0), x)
+
+    assert check(layer, random(3, 512, 1, dtype=dtypes.FLOAT16), np.array([5, 0, 5])) == ["reduce"]

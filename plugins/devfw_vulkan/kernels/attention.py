@@ -88,7 +88,7 @@ def _estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
         shared_reads = tiling.chunks(problem.key_size) * (4 + own_rows) + tiling.lanes * (own_rows + 4 * quads)
         latency, work = 0.5 + 0.005 * shared_reads, 4e-5 * shared_reads * tiling.threads + 6e-5 * keys * width
     per_unit = ceil_div(tiling.tiles(problem) * tiling.splits, device.units)
-    combining = 2 + 0.1 * own_rows * tiling.splits if tiling.splits > 1 else 0
+    combining = 1 + 0.15 * own_rows * tiling.splits if tiling.splits > 1 else 0
     return 3 + tiling.steps(problem) * (latency + per_unit * work) + combining
 
 

@@ -8,10 +8,12 @@ from devfw.ir.dtypes import FLOAT32, INT64, DType
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
+from devfw_vulkan.kernels.operands import is_vectorized
 from devfw_vulkan.launch import Launch, ceil_div, float_bits, power_of_two, scratch
 
 KINDS = ("sum", "prod", "max", "min", "argmax", "argmin")  # As in shaders/lib/values.glsl.
 _MAX_LOADS = 8  # Of a row that normalize.comp holds in registers.
+_QUADS_FROM = 256  # A shorter row has too few quads for a team.
 _FIRST_RUN = 64
 SORT_ENTRY_BYTES = 16
 
@@ -57,17 +59,23 @@ def _is_interleaved(kernel: Kernel) -> bool:
 
 def reduce(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     (node, rows, length), device, interleaved = _rows(kernel), chooser.device, _is_interleaved(kernel)
+    kind, operand = node.attrs["kind"], kernel.operands[0]
+    is_plain = node.dtype == FLOAT32 and not interleaved  # Not a search for a position.
+    quads = is_plain and length % 4 == 0 and length >= _QUADS_FROM and is_vectorized(operand)
+    length //= 4 if quads else 1
     # Eight neighbouring rows make a whole memory sector. Few lanes do where there are rows enough to fill the device.
     threads = min(device.threads, 512 if interleaved and rows < 64 * device.units else 256)
     most = threads // (1 if not interleaved else 8 if rows < 64 * device.units else 32)
     teams = Teams(threads, min(most, power_of_two(ceil_div(length, 8))))
     if teams.lanes * 8 < threads:
         teams = Teams(max(128, teams.lanes * 8), teams.lanes)
-    constants = {"KIND": KINDS.index(node.attrs["kind"]), "LANES": teams.lanes, "INTERLEAVED": interleaved}
+    constants = {"KIND": KINDS.index(kind), "LANES": teams.lanes, "INTERLEAVED": interleaved, "READS_QUADS": quads}
     launch = typed_launch(
         "reduce", kernel, device, ceil_div(rows * teams.lanes, teams.threads), teams.threads, **constants
     )
     launch.sizes(rows=rows, row_length=length)
+    if quads:
+        expressions.read_quad(launch, "read_quad", operand)
     return [launch]
 
 
