@@ -12,6 +12,16 @@ from devfw import registry
 
 DEVICES = os.environ.get("DEVFW_TEST_DEVICES", "reference,cpu,vulkan:0").replace(",", " ").split()
 
+DRIVERLESS_LOADER = """
+import vulkan
+
+class Loader:
+    def __getattr__(self, name, real=vulkan.lib):
+        return (lambda *_: vulkan.VK_ERROR_INCOMPATIBLE_DRIVER) if name == "vkCreateInstance" else getattr(real, name)
+
+vulkan.lib = Loader()
+"""
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
@@ -56,6 +66,17 @@ def device(request):
 def vulkan():
     """The Vulkan device, for tests of that backend alone."""
     return _require("vulkan:0")
+
+
+@pytest.fixture
+def no_driver(vulkan, tmp_path, monkeypatch):
+    """The interpreters that this test starts find a Vulkan loader, but no driver."""
+    for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
+        monkeypatch.setenv(name, str(tmp_path / "absent.json"))
+    # Windows' loader ignores the variables for an administrator, and Wine's is the host's, which never sees them.
+    if sys.platform == "win32":
+        (tmp_path / "sitecustomize.py").write_text(DRIVERLESS_LOADER)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
 
 @pytest.fixture

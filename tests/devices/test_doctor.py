@@ -1,7 +1,5 @@
 """`devfw doctor`, and machines on which Vulkan is missing."""
 
-import sys
-
 import pytest
 
 from devfw import Target
@@ -25,27 +23,6 @@ def no_loader(tmp_path, monkeypatch):
     """What importing the `vulkan` package does on a machine with no loader."""
     (tmp_path / "vulkan.py").write_text("raise OSError('Cannot find Vulkan SDK version.')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-
-
-DRIVERLESS_LOADER = """
-import vulkan
-
-class Loader:
-    def __getattr__(self, name, real=vulkan.lib):
-        return (lambda *_: vulkan.VK_ERROR_INCOMPATIBLE_DRIVER) if name == "vkCreateInstance" else getattr(real, name)
-
-vulkan.lib = Loader()
-"""
-
-
-@pytest.fixture
-def no_driver(vulkan, tmp_path, monkeypatch):
-    for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
-        monkeypatch.setenv(name, str(tmp_path / "absent.json"))
-    # Windows' loader ignores the variables for an administrator, and Wine's is the host's, which never sees them.
-    if sys.platform == "win32":
-        (tmp_path / "sitecustomize.py").write_text(DRIVERLESS_LOADER)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
 
 def test_without_a_loader_auto_works_and_vulkan_says_what_to_install(no_loader, python):

@@ -172,9 +172,7 @@ def test_memory_that_is_not_coherent_is_flushed_and_invalidated(driver, monkeypa
                 plan.execute([X])
 
 
-def test_no_driver_is_told_apart_from_no_loader(python, monkeypatch, tmp_path):
-    for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
-        monkeypatch.setenv(name, str(tmp_path / "none.json"))
+def test_no_driver_is_told_apart_from_no_loader(no_driver, python):
     finished = python("import devfw; devfw.Target.from_device('vulkan:0')", status=1)
     assert "there is no Vulkan driver" in finished.stderr
 
