@@ -37,7 +37,7 @@ class Source:
                 self.name, trust_remote_code=False
             )
         if self.config.is_encoder_decoder or not _is_causal(self.config):
-            raise Unsupported(f"{self.name} is a {self.config.model_type} model, not a causal language model")
+            raise Unsupported(f"{self.name or 'this'} is a {self.config.model_type} model, not a causal language model")
         self._tokenizer = tokenizer
 
     @contextlib.contextmanager
