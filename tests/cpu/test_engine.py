@@ -1,7 +1,6 @@
 """What surrounds the kernels: the target, the caches, the store, state and the thread pool."""
 
 import os
-import subprocess
 import sys
 import textwrap
 import tracemalloc
@@ -32,13 +31,9 @@ best = next(iter(isa.runnable().values()))
 """
 
 
-def python(script, root, **settings):
-    command = [sys.executable, "-W", "ignore", "-c", PRELUDE + textwrap.dedent(script)]
-    done = subprocess.run(
-        command, cwd=root, env={**os.environ, **settings}, capture_output=True, text=True, timeout=120
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
+@pytest.fixture
+def run_script(python):
+    return lambda script: python("-W", "ignore", "-c", PRELUDE + textwrap.dedent(script)).stdout
 
 
 def test_the_target_describes_the_machine():
@@ -80,7 +75,8 @@ def test_cores_follow_the_affinity():
         os.sched_setaffinity(0, before)
 
 
-def test_code_is_cached_on_disk_and_damage_is_mended(tmp_path, pytestconfig):
+def test_code_is_cached_on_disk_and_damage_is_mended(tmp_path, run_script, monkeypatch):
+    monkeypatch.setenv("DEVFW_CACHE_DIR", str(tmp_path))
     script = """
         compiled, original = [], jit.machine_code
         jit.machine_code = lambda *arguments: (compiled.append(1), original(*arguments))[1]
@@ -89,7 +85,7 @@ def test_code_is_cached_on_disk_and_damage_is_mended(tmp_path, pytestconfig):
     """
 
     def compiles():
-        return int(python(script, pytestconfig.rootpath, DEVFW_CACHE_DIR=str(tmp_path)))
+        return int(run_script(script))
 
     cold = compiles()
     assert cold > 0
@@ -172,7 +168,7 @@ def test_jobs_from_many_threads_share_the_pool(best):
 
 
 @linux_only
-def test_workers_sleep_when_idle_and_return_after_a_fork(pytestconfig):
+def test_workers_sleep_when_idle_and_return_after_a_fork(run_script):
     script = """
         def threads():
             return set(os.listdir("/proc/self/task"))
@@ -192,4 +188,4 @@ def test_workers_sleep_when_idle_and_return_after_a_fork(pytestconfig):
         assert os.waitpid(child, 0)[1] == 0
         assert np.array_equal(plan.run(arrays)[0], expected)
     """
-    python(script, pytestconfig.rootpath)
+    run_script(script)

@@ -101,6 +101,19 @@ def test_a_closed_model_lets_its_file_be_replaced(device, tmp_path, monkeypatch)
     assert devfw.Program.read(path).weights["w"].shape == layer().weights["w"].shape
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_closing_a_model_unmaps_its_file_at_once(tmp_path, device):
+    large_layer().save(path := tmp_path / "model.dfw")
+    gc.disable()
+    try:
+        with devfw.load(path, device=device) as model:
+            model(rows())
+            assert str(path) in Path("/proc/self/maps").read_text()
+        assert str(path) not in Path("/proc/self/maps").read_text()
+    finally:
+        gc.enable()
+
+
 @pytest.mark.skipif(sys.platform != "win32", reason="other systems allow it")
 def test_a_mapped_file_is_refused_and_nothing_is_left(tmp_path):
     large_layer().save(path := tmp_path / "model.dfw")

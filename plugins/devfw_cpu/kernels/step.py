@@ -7,6 +7,7 @@ serves many shapes, and a generator chooses what is worth fixing by using a Pyth
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
@@ -100,7 +101,8 @@ class Build:
 class Step(Function):
     def __init__(self, build: Build) -> None:
         super().__init__(build.isa, [ADDRESS, INT64, ADDRESS])
-        self._build = build
+        # A step and its values are a cycle, which must not keep the weights and their mapped file alive.
+        self._build: Build = weakref.proxy(build)
         self._loaded: dict[Hashable, Value] = {}
         self.parameters: list[Parameter] = []
         self.tasks = 1
