@@ -15,6 +15,7 @@ from devfw_vulkan.launch import Launch, ceil_div, float_bits
 
 _MAX_SOFTWARE_LOOPS = 60_000  # Mesa ends an invocation's loops after 65,535 iterations in all.
 _MAX_SPLITS = 16
+_MAX_SPLIT_ROWS = 32  # More rows give parallelism of their own, and much to combine.
 
 
 class Problem(NamedTuple):
@@ -96,7 +97,8 @@ def _with_splits(problem: Problem, tiling: Tiling, device: Capabilities) -> list
     """The keys are split where there are units to spare, and steps enough to pay for combining."""
     steps = tiling.steps(problem)
     most = min(steps, _MAX_SPLITS, device.units // tiling.tiles(problem))
-    return [tiling, tiling._replace(splits=most)] if most > 1 and steps > 2 and device.splits else [tiling]
+    pays = most > 1 and steps > 2 and problem.rows <= _MAX_SPLIT_ROWS
+    return [tiling, tiling._replace(splits=most)] if pays and device.splits else [tiling]
 
 
 @functools.lru_cache(maxsize=256)
