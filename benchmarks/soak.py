@@ -134,7 +134,8 @@ def exits(device: str, folder: Path) -> Verdict:
 def cost_of_loading(device: str, path: Path, x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
     """Seconds to the first result, and MB at the peak. Start-up is left out, as it would flatter the ratio."""
     tiny = perceptron(1, 8)
-    with devfw.compile(tiny, device=device) as model:
+    tiny.save(path.with_name("tiny.dfw"))
+    with devfw.load(path.with_name("tiny.dfw"), device=device) as model:
         model(example(tiny)[0])
     before = host_mb() + (device_mb(device) or 0)
     start = time.perf_counter()
