@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import gc
+import os
 import pickle
 import sys
 import tempfile
@@ -85,6 +86,7 @@ def _survey(options: argparse.Namespace, folder: Path) -> report.Results:
 
 def main() -> int:
     options = _options()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch starts CUDA as it decomposes a graph, and that fails after a fork.
     torch.set_num_threads(1)
     # What one export imports, every child inherits. No driver is opened before a fork.
     devfw.compile(lambda x: x.square(), (torch.ones(2),), device="reference").close()
