@@ -20,7 +20,7 @@ from devfw.errors import Unsupported
 from devfw.frontends.torch_calls import without_dead_calls
 from devfw.ir.dtypes import FLOAT16, FLOAT32, INT64
 from devfw.language import attention
-from devfw.language.recurrence import Recurrence
+from devfw.language.recurrence import Recurrence, run_eagerly
 from devfw.program import Argument, Call, Dim, Method, Program, Ref, Spec, StateRef, Tree
 from devfw.wording import cause
 
@@ -52,20 +52,20 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, model: Any, context: int, cache_dtype: torch.dtype | None) -> None:
         super().__init__()
         self.model, self._context, self._cache_dtype = model, context, cache_dtype
-        self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        self.takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         self.recurrence = None if cache_dtype is None or _has_only_attention(model) else Recurrence(model)
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self._cache_dtype is None:
             return (self._logits(input_ids=tokens[None])[0].index_select(0, positions[-1:])[0],)
         cache = attention.Cache(positions, self._context, self._cache_dtype)
-        inputs = {"position_ids": positions[None]} if self._takes_positions else {}
+        inputs = {"position_ids": positions[None]} if self.takes_positions else {}
         # With no mask at all, transformers would take a repeated position for the start of another text.
         plain = contextlib.nullcontext({"attention_mask": torch.ones_like(tokens)[None]})
         with cache.in_use(), self.recurrence.step(positions, cache.written) if self.recurrence else plain as more:
             logits = self._logits(input_ids=tokens[None], logits_to_keep=1, **inputs, **more)
-        if not (self._takes_positions if cache.written else self.recurrence):
-            raise Unsupported(f"{type(self.model).__name__} takes no positions, or has attention of its own")
+        if not (cache.written or self.recurrence):
+            raise Unsupported(f"{type(self.model).__name__} does not use the attention function that it was given")
         return (logits[0, -1], *cache.written)
 
     def _logits(self, **inputs: Any) -> torch.Tensor:
@@ -127,10 +127,8 @@ def export_steps(model: Any, context: int, *, half_cache: bool) -> Program:
 
 def _refuse_unless_causal(model: Any) -> None:
     """Some models with a causal class let a token see later ones, where a cache or padding would change the answer."""
-    with _for_tracing(model), torch.no_grad():
-        one, other = (
-            model(input_ids=torch.tensor([[3, 4], [3, 5]]), use_cache=False, return_dict=True).logits[:, 0].float()
-        )
+    with _for_tracing(model):
+        one, other = run_eagerly(model, [[3, 4], [3, 5]], use_cache=False).logits[:, 0].float()
     if (one - other).norm() > max(1e-3, 16 * torch.finfo(model.dtype).eps) * one.norm():
         raise Unsupported(f"{type(model).__name__} is not a causal language model: its tokens see later ones")
 
@@ -138,14 +136,17 @@ def _refuse_unless_causal(model: Any) -> None:
 def _export(model: Any, context: int, *, cached: bool, half_cache: bool) -> Program:
     with _for_tracing(model):
         step = _Step(model, context, (torch.float16 if half_cache else torch.float32) if cached else None)
-        if cached and model._can_set_attn_implementation():
+        is_replaceable = model._can_set_attn_implementation() and step.takes_positions
+        if cached and is_replaceable:
             model.set_attn_implementation(attention.IMPLEMENTATION)
         elif cached and not step.recurrence:
-            raise Unsupported(f"{type(model).__name__} has attention of its own")
+            raise Unsupported(f"{type(model).__name__} takes no positions, or has attention of its own")
         length = 1 if step.recurrence else _EXAMPLE_LENGTH
         examples = (torch.zeros(length, dtype=torch.int64), torch.arange(length))
         axes = None if step.recurrence else [{0: torch.export.Dim.DYNAMIC}] * 2
         traced = runtime.export(step, examples, dynamic_shapes=axes)
+    if changed := [name for name in traced.state if name.startswith("model.")]:
+        raise Unsupported(f"it changes its buffer {changed[0]}, which would carry one text into the next")
     method = traced.methods["forward"]
     pieces = {
         f"cache.{index // 2}.{('keys', 'values')[index % 2]}": np.zeros(

@@ -55,16 +55,19 @@ class Recurrence(torch.nn.Module):  # type: ignore[misc]
             holder[key] = original  # torch warns of traced tensors that are left behind.
 
 
-def _cache_after_one_token(model: Any) -> Any:
-    """Only a run tells the shapes of the states."""
+def run_eagerly(model: Any, tokens: list[list[int]], *, use_cache: bool) -> Any:
     try:
         with torch.no_grad():
-            result = model(input_ids=torch.zeros((1, 1), dtype=torch.int64), use_cache=True, return_dict=True)
+            return model(input_ids=torch.tensor(tokens), use_cache=use_cache, return_dict=True)
     except MemoryError:
         raise
     except Exception as error:
-        raise Unsupported(f"{type(model).__name__} does not run with a cache. {cause(error)}") from error
-    for cache in result.values():
+        raise Unsupported(f"{type(model).__name__} does not run in torch. {cause(error)}") from error
+
+
+def _cache_after_one_token(model: Any) -> Any:
+    """Only a run tells the shapes of the states."""
+    for cache in run_eagerly(model, [[0]], use_cache=True).values():
         # A cache or a layer of the model's own may hold numbers that the trace would take for constants.
         if type(cache) is transformers.DynamicCache and all(map(_is_known, cache.layers)):
             return cache

@@ -109,6 +109,30 @@ def test_attention_with_a_bias_of_its_own_goes_without_a_cache():
     assert not assert_steps_match(module, "reference", [9, 10]).state
 
 
+@pytest.mark.slow
+def test_a_model_that_changes_its_own_buffer_is_refused():
+    def count_calls(module, _, result):
+        return result + module.calls.add_(1)
+
+    module = tiny_model(num_hidden_layers=1)
+    module.model.norm.register_buffer("calls", torch.zeros(()))
+    module.model.norm.register_forward_hook(count_calls)
+    with pytest.raises(devfw.Unsupported, match=r"changes its buffer .*norm\.calls"):
+        export_steps(module, 16, half_cache=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["lfm2", "mamba", "granitemoehybrid", "qwen3_5_text"])
+def test_a_stored_recurrent_model_in_bfloat16_starts_twice(architecture, tmp_path):
+    module, prompt = tiny_model(architecture).bfloat16(), some_tokens(5)
+    module.save_pretrained(tmp_path)
+    wanted = greedy(module.float(), prompt, 4)
+    for _ in range(2):  # The second start reads the first one's trace.
+        with devfw.LanguageModel(tmp_path, device="reference", precision="fp32", context=16) as model:
+            assert list(model.tokens(prompt, max_new_tokens=4, stop=())) == wanted
+    assert_steps_match(module.bfloat16(), "reference", [3, 4], tolerance=1e-2, precision="fp16")
+
+
 def test_the_module_is_left_as_it_was():
     module = tiny_model(num_hidden_layers=1).half().train()
     export_steps(module, 16, half_cache=True)
