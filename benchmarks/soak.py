@@ -8,6 +8,7 @@ trial misses its limit.
 """
 
 import argparse
+import ctypes
 import gc
 import multiprocessing
 import re
@@ -62,6 +63,13 @@ def is_right(result: np.ndarray, expected: np.ndarray) -> bool:
 
 def host_mb(field: str = "VmRSS") -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def release_freed_memory() -> None:
+    """glibc keeps a few MB that start-up has freed. A small model would fill them, and its cost would not show."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def device_mb(device: str) -> float | None:
@@ -137,6 +145,7 @@ def cost_of_loading(device: str, path: Path, x: np.ndarray, y: np.ndarray) -> tu
     tiny.save(path.with_name("tiny.dfw"))
     with devfw.load(path.with_name("tiny.dfw"), device=device) as model:
         model(example(tiny)[0])
+    release_freed_memory()
     before = host_mb() + (device_mb(device) or 0)
     start = time.perf_counter()
     with devfw.load(path, device=device, strict=True) as model:
