@@ -38,7 +38,7 @@ def _rename(draft: Path, target: Path) -> None:
         except OSError as error:
             if not _is_in_use(error):
                 raise
-        gc.collect()  # What is left of a model that is no longer used may be all that maps the file.
+        gc.collect()  # An unclosed model in a reference cycle keeps its file mapped until a collection.
         time.sleep(seconds)
     os.replace(draft, target)
 

@@ -109,13 +109,15 @@ def export_steps(model: Any, context: int, *, half_cache: bool) -> Program:
     The program has no state if the model's attention cannot be cached, and takes one token at a time if the model has
     recurrent layers. The model is left as it was.
     """
-    if any(getattr(module, "is_causal", True) is False for module in model.modules()):
+    is_doubtful = any(getattr(module, "is_causal", True) is False for module in model.modules())
+    if is_doubtful:
         _refuse_unless_causal(model)
     try:
         return _export(model, context, cached=True, half_cache=half_cache)
     except Unsupported as error:
         _log.info("tracing again without a cache: %s", error)
-    _refuse_unless_causal(model)
+    if not is_doubtful:  # A doubtful model has passed above.
+        _refuse_unless_causal(model)
     try:
         return _export(model, context, cached=False, half_cache=half_cache)
     except Unsupported as error:

@@ -21,10 +21,8 @@ def assert_steps_match(module, device, lengths, tolerance=2e-4, precision="fp32"
     with torch.no_grad():
         wanted = module.float()(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
     with devfw.compile(program, device=device, precision=precision, strict=True) as model:
-        decoder, text = (
-            Decoder(model, lengths[-1] + 1, cached=bool(program.state), one_by_one=takes_one_token(program)),
-            [],
-        )
+        decoder = Decoder(model, lengths[-1] + 1, cached=bool(program.state), one_by_one=takes_one_token(program))
+        text = []
         for length in lengths:
             text += tokens[len(text) : length]
             error = np.abs(decoder.step("logits", text) - wanted[length - 1]).max()
