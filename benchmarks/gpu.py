@@ -25,8 +25,8 @@ import gpu_report
 from gpu_contenders import Subject
 
 import devfw
-from devfw.runtime.tracing import trace
-from devfw.timing import median_seconds
+from devfw.runtime.method import trace
+from devfw.support.timing import median_seconds
 
 MODELS = ("resnet50", "mobilenet_v3", "vit_b16", "minilm", "convnext_t")
 PRECISIONS = ("fp32", "fp16")

@@ -57,7 +57,7 @@ def write_programs(shape: str, widths: list[str], context: int, folder: Path) ->
     from language_models import random_model
 
     from devfw.language.export import export_steps
-    from devfw.quantize import quantize
+    from devfw.program.quantize import quantize
 
     program = export_steps(random_model(shape, torch.float16), context, half_cache=True)
     for width in widths:

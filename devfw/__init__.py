@@ -1,10 +1,13 @@
 """Run PyTorch and ExecuTorch models on any GPU, or on the CPU."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from devfw import cache, ir
-from devfw.device_names import Device, device
+from devfw import cache, ir, moved
+from devfw.backends.names import Device, device
+from devfw.backends.registry import register_backend
+from devfw.backends.selection import devices
 from devfw.errors import (
     BackendError,
     ConfigError,
@@ -18,8 +21,6 @@ from devfw.errors import (
 )
 from devfw.hookspecs import INTERFACE_VERSION, hookimpl
 from devfw.program import Program
-from devfw.registry import register_backend
-from devfw.selection import devices
 from devfw.store import DeviceTensor, Store
 from devfw.target import Target
 
@@ -59,9 +60,13 @@ __all__ = [
     "register_backend",
 ]
 
+sys.meta_path.append(moved.Importer())
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if f"devfw.{name}" in moved.HOMES:
+            return importlib.import_module(f"devfw.{name}")
         # The runtime brings in pydantic and every lowering, which a script that only lists devices need not wait for.
         if name not in __all__:
             raise AttributeError(f"module 'devfw' has no attribute {name!r}")

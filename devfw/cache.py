@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from devfw.atomic import drafting
+from devfw.support.atomic import drafting
 
 _log = logging.getLogger(__name__)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from devfw.ir.dtypes import Array, DType
 
 if TYPE_CHECKING:
-    from devfw.device_names import Device
+    from devfw.backends.names import Device
 
 T = TypeVar("T")
 

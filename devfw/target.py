@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from devfw.device_names import Device, parse
+from devfw.backends.names import Device, parse
 from devfw.errors import ConfigError
-from devfw.wording import suggestion
-
-if TYPE_CHECKING:
-    from devfw.program import Path
+from devfw.support.wording import suggestion
 
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("devfw_targets", default=())
 
@@ -71,23 +69,23 @@ class Target:
     @staticmethod
     def auto_detect() -> Target:
         """The best device here: a discrete, integrated or virtual GPU, else the CPU. Never a software driver."""
-        from devfw import selection
+        from devfw.backends import selection
 
         return selection.best()
 
     @staticmethod
     def from_device(device: Any) -> Target:
         """What this machine's `device` can do. Raises `DeviceError` with the cause if it has none such."""
-        from devfw import selection
+        from devfw.backends import selection
 
         return selection.find(device)
 
     @staticmethod
-    def from_file(path: Path) -> Target:
+    def from_file(path: str | os.PathLike[str]) -> Target:
         """The device that a config file chooses."""
-        from devfw import config, selection
+        from devfw.backends import choice, config
 
-        return selection.from_config(config.read(path))
+        return choice.from_config(config.read(path))
 
     @staticmethod
     def from_json(text: str | bytes) -> Target:

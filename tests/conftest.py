@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 import devfw
-from devfw import registry
+from devfw.backends import registry
 
 DEVICES = os.environ.get("DEVFW_TEST_DEVICES", "reference,cpu,vulkan:0").replace(",", " ").split()
 

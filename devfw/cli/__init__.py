@@ -12,9 +12,10 @@ from typing import Annotated, Any
 import typer
 
 import devfw
+from devfw.backends import registry
 from devfw.cli import bench, check, convert, devices, doctor, generate, inspect, profile, run, tune
-from devfw.streams import prepare_output
-from devfw.wording import printable
+from devfw.support.streams import prepare_output
+from devfw.support.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -58,7 +59,7 @@ def _options(
     """Run PyTorch and ExecuTorch models on any GPU, or on the CPU."""
     if verbose:
         logging.basicConfig(format="%(name)s: %(message)s")
-        for name in ("devfw", *(f"devfw_{backend}" for backend in devfw.registry.names())):
+        for name in ("devfw", *(f"devfw_{backend}" for backend in registry.names())):
             logging.getLogger(name).setLevel(logging.INFO if verbose == 1 else logging.DEBUG)
 
 

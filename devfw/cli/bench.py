@@ -12,8 +12,8 @@ import typer
 import devfw
 from devfw.cli import arguments
 from devfw.cli.inputs import program_and_inputs
-from devfw.timing import median_seconds
-from devfw.wording import printable
+from devfw.support.timing import median_seconds
+from devfw.support.wording import printable
 
 
 def bench(

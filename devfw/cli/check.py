@@ -14,7 +14,7 @@ from devfw.cli.arguments import (
     input_paths,
 )
 from devfw.cli.inputs import program_and_inputs
-from devfw.wording import printable
+from devfw.support.wording import printable
 
 
 def check(

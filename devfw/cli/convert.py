@@ -7,8 +7,8 @@ import typer
 
 import devfw
 from devfw.cli.arguments import DataPaths, ModelPath, Weights
-from devfw.quantize import quantize
-from devfw.wording import counted, printable, size_in_bytes
+from devfw.program.quantize import quantize
+from devfw.support.wording import counted, printable, size_in_bytes
 
 
 def convert(

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from devfw import config, registry, selection
+from devfw.backends import config, registry, selection
+from devfw.backends.choice import choose
 from devfw.errors import Error
-from devfw.wording import printable
+from devfw.support.wording import printable
 
 
 def devices(
@@ -37,7 +38,7 @@ def _report() -> dict[str, Any]:
     try:
         settings = config.current()
         report["config"] = settings.path and str(settings.path)
-        choice = selection.choose(None, settings)
+        choice = choose(None, settings)
         report.update(default=str(choice.target.device), chosen_by=choice.chosen_by)
     except Error as error:
         report["error"] = str(error)

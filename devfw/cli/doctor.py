@@ -13,10 +13,12 @@ from typing import Any
 import typer
 
 import devfw
-from devfw import cache, progress, registry
+from devfw import cache
+from devfw.backends import registry
 from devfw.cli import remedies
+from devfw.support import progress
+from devfw.support.wording import printable
 from devfw.target import Target
-from devfw.wording import printable
 
 _PATIENCE_SECONDS = 180
 _SELF_TEST = "graph-*-float32"  # A convolutional block, a gated one and a transformer layer.

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from devfw.cli.arguments import DeviceName, Precision, Weights
-from devfw.wording import counted, printable
+from devfw.support.wording import counted, printable
 
 
 def generate(
@@ -35,7 +35,7 @@ def generate(
     from devfw.language.model import LanguageModel, context_for
     from devfw.language.sampling import Sampling
     from devfw.language.source import Source
-    from devfw.quantize import checked_weights
+    from devfw.program.quantize import checked_weights
     from devfw.runtime.placement import Request
 
     # Whatever is wrong with the options is reported before the wait for torch and for the model.

@@ -15,7 +15,7 @@ from devfw.ir import dtypes
 from devfw.ir.dtypes import BFLOAT16, FLOATS, Array
 from devfw.program import Method, Program, Spec, Tree
 from devfw.runtime.signature import example_shape
-from devfw.wording import cause, counted, suggestion
+from devfw.support.wording import cause, counted, suggestion
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 

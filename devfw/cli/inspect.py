@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -12,8 +12,8 @@ import typer
 import devfw
 from devfw.cli.arguments import DataPaths, ModelPath
 from devfw.ir.dtypes import Array
-from devfw.program import Block, Call, Dim, Method, Ref, Spec, StateRef, Tree, WeightRef
-from devfw.wording import counted, printable, size_in_bytes
+from devfw.program import Dim, Method, Ref, Spec, StateRef, Tree, WeightRef, walk
+from devfw.support.wording import counted, printable, size_in_bytes
 
 
 def inspect(
@@ -40,16 +40,8 @@ def _tensors(arrays: Mapping[str, Array], devices: Mapping[str, str | None]) -> 
     ]
 
 
-def _all_calls(calls: Iterable[Call]) -> Iterator[Call]:
-    for call in calls:
-        yield call
-        for argument in call.args:
-            if isinstance(argument, Block):
-                yield from _all_calls(argument.calls)
-
-
 def _method(method: Method) -> dict[str, Any]:
-    calls = list(_all_calls(method.calls))
+    calls = list(walk.every_call(walk.body(method)))
     annotated = [
         {"value": result, "op": call.op, "label": call.label, "device": method.devices[Ref(result)]}
         for call in calls

@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 
 import devfw
-from devfw.atomic import replacing
 from devfw.cli import arguments
 from devfw.cli.inputs import program_and_inputs
 from devfw.hookspecs import KernelTime
-from devfw.runtime import tracing
-from devfw.timing import median_seconds
-from devfw.wording import counted, printable
+from devfw.runtime import method as methods
+from devfw.runtime.tracing import Execution
+from devfw.support.atomic import replacing
+from devfw.support.timing import median_seconds
+from devfw.support.wording import counted, printable
 
 _SHOWN_SOURCES = 3
 
@@ -39,7 +40,7 @@ def profile(
         arguments.refuse_to_overwrite(trace, [model, *paths, *(data or ())])
     program, values = program_and_inputs(model, data, method, paths)
     with devfw.compile(program, device=device, precision=precision) as ready:
-        parts = tracing.trace(ready.method(None), values)
+        parts = methods.trace(ready.method(None), values)
         kernels = [(str(part.target.device), kernel) for part in parts for kernel in _kernels(part)]
         total = sum(kernel.seconds for _, kernel in kernels)
         print(printable(f"{ready.target}: {counted(len(kernels), 'kernel')}, {total * 1e3:.3f} ms when run one by one"))
@@ -50,7 +51,7 @@ def profile(
         print(printable(f"Wrote {trace}."))
 
 
-def _kernels(part: tracing.Execution) -> Sequence[KernelTime]:
+def _kernels(part: Execution) -> Sequence[KernelTime]:
     if part.backend.has("profile"):
         return list(part.backend.call("profile", handle=part.handle, inputs=part.inputs))
     execute = part.backend.executor()

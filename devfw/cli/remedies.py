@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from devfw.selection import is_software
+from devfw.backends.selection import is_software
 from devfw.target import Target
 
 

@@ -11,7 +11,6 @@ import numpy as np
 import typer
 
 import devfw
-from devfw.atomic import replacing
 from devfw.cli.arguments import (
     DataPaths,
     DeviceName,
@@ -25,7 +24,8 @@ from devfw.cli.arguments import (
 )
 from devfw.cli.inputs import flat_method, inputs_from_files, random_inputs
 from devfw.ir.dtypes import BFLOAT16, FLOAT32, Array
-from devfw.wording import printable
+from devfw.support.atomic import replacing
+from devfw.support.wording import printable
 
 _SHOWN_WHOLE = 32
 

@@ -10,8 +10,9 @@ import devfw
 from devfw.cli import arguments
 from devfw.cli.inputs import program_and_inputs
 from devfw.runtime import tracing
-from devfw.timing import median_seconds
-from devfw.wording import printable
+from devfw.runtime.method import trace
+from devfw.support.timing import median_seconds
+from devfw.support.wording import printable
 
 
 def tune(
@@ -27,7 +28,7 @@ def tune(
     program, values = program_and_inputs(model, data, method, arguments.input_paths(inputs, more_inputs))
     with devfw.compile(program, device=device, precision=precision) as ready:
         target = ready.target
-        parts = [part for part in tracing.trace(ready.method(None), values) if part.backend.has("tune")]
+        parts = [part for part in trace(ready.method(None), values) if part.backend.has("tune")]
         if not parts:
             print(printable(f"{target} has nothing to tune."))
             return

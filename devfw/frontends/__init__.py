@@ -1,1 +1,1 @@
-"""The ways into a Program, and the lowering from a Program to static graphs."""
+"""Reading a Program from a file."""

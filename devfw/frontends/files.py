@@ -1,22 +1,38 @@
-"""Reading a program from a file of any format that devfw knows, and writing a .dfw."""
+"""Reading a program from a file of any format in the table of readers."""
 
 from __future__ import annotations
 
-import importlib.util
-import os
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from devfw.errors import InputError, ProgramError, Unsupported
-from devfw.frontends import dfw
-from devfw.frontends.binary import open_file, require_length
+from devfw.errors import ProgramError, Unsupported
+from devfw.frontends.pt2 import read_pt2
 from devfw.frontends.pte import container
 from devfw.frontends.pte.reader import read_pte
 from devfw.program import Path as PathName
-from devfw.program import Program
-from devfw.wording import cause
+from devfw.program import Program, dfw
+from devfw.program.binary import open_file, path_of, require_length
 
+
+class Reader(NamedTuple):
+    """A format, which is known by the bytes `magic` at `offset`. `read` gets the path, its content and data files."""
+
+    suffix: str
+    offset: int
+    magic: bytes
+    read: Callable[[Path, memoryview, Sequence[Path]], Program]
+    takes_data: bool = False
+
+    def recognizes(self, content: memoryview) -> bool:
+        return bytes(content[self.offset : self.offset + len(self.magic)]) == self.magic
+
+
+READERS = (
+    Reader(".pte", 4, container.IDENTIFIER, read_pte, takes_data=True),
+    Reader(".dfw", 4, dfw.IDENTIFIER, lambda path, content, data: dfw.read(content)),
+    Reader(".pt2", 0, b"PK", lambda path, content, data: read_pt2(path)),
+)
 _OTHER_FORMATS = {
     ".onnx": "an ONNX model",
     ".safetensors": "a file of weights with no program",
@@ -26,16 +42,10 @@ _OTHER_FORMATS = {
 _WHAT_TO_GIVE = "devfw reads .pte, .pt2 and .dfw files"
 
 
-def _path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"a file is named by a string or a path, not by a {type(path).__name__}")
-    return Path(os.path.expanduser(path))
-
-
 def read_program(path: PathName, data: PathName | Sequence[PathName] | None = None) -> Program:
     """The format is told by the file's content, whatever its name."""
-    source = _path(path)
-    data_paths = [_path(one) for one in (data if isinstance(data, list | tuple) else [data]) if one is not None]
+    source = path_of(path)
+    data_paths = [path_of(one) for one in (data if isinstance(data, list | tuple) else [data]) if one is not None]
     try:
         return _read(source, data_paths)
     except (ProgramError, Unsupported) as error:
@@ -44,55 +54,25 @@ def read_program(path: PathName, data: PathName | Sequence[PathName] | None = No
 
 def _read(path: Path, data_paths: Sequence[Path]) -> Program:
     content = open_file(path)
-    identifier = bytes(content[4:8])
-    if identifier == container.IDENTIFIER:
-        return read_pte(path, content, data_paths)
-    if identifier == container.DATA_IDENTIFIER:
-        raise ProgramError("it is a .ptd file, which holds only weights. Load its .pte, and name this file in data=")
-    if identifier != dfw.IDENTIFIER and bytes(content[:2]) != b"PK":
-        require_length(content, 8)
-        if identifier[:2] == b"ET" and identifier[2:].isdigit():
-            raise Unsupported(f"it is a .pte of format {identifier.decode()}, and devfw reads ET12")
-        raise ProgramError(f"it is {_describe(path, content)}. {_WHAT_TO_GIVE}")
-    if data_paths:
+    reader = next((reader for reader in READERS if reader.recognizes(content)), None)
+    if reader is None:
+        raise _refusal(path, content)
+    if data_paths and not reader.takes_data:
         raise ProgramError("it holds its own weights: data= is only for the .ptd files of a .pte")
-    return dfw.read(content) if identifier == dfw.IDENTIFIER else _read_pt2(path)
+    return reader.read(path, content, data_paths)
+
+
+def _refusal(path: Path, content: memoryview) -> ProgramError | Unsupported:
+    require_length(content, 8)
+    identifier = bytes(content[4:8])
+    if identifier == container.DATA_IDENTIFIER:
+        return ProgramError("it is a .ptd file, which holds only weights. Load its .pte, and name this file in data=")
+    if identifier[:2] == b"ET" and identifier[2:].isdigit():
+        return Unsupported(f"it is a .pte of format {identifier.decode()}, and devfw reads ET12")
+    return ProgramError(f"it is {_describe(path, content)}. {_WHAT_TO_GIVE}")
 
 
 def _describe(path: Path, content: memoryview) -> str:
     if bytes(content[:64]).lstrip().lower().startswith((b"<!doctype", b"<html")):
         return "a web page, not a program: a download went wrong"
     return _OTHER_FORMATS.get(path.suffix.lower(), "not a program in a known format")
-
-
-def _read_pt2(path: Path) -> Program:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = {name.rpartition("/")[2] for name in archive.namelist()}
-            # Without its own end, an archive is taken for the last one that is stored inside it.
-            if min(entry.header_offset for entry in archive.infolist()):
-                raise zipfile.BadZipFile("its end is missing")
-    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError) as error:
-        raise ProgramError(f"it is a zip archive that is damaged or cut short (truncated): {error}") from error
-    if not names & {"archive_format", "serialized_exported_program.json"}:
-        kind = "a checkpoint from torch.save or torch.jit" if "data.pkl" in names else "a zip archive"
-        raise ProgramError(f"it is {kind}, not an exported program. {_WHAT_TO_GIVE}")
-    if importlib.util.find_spec("torch") is None:
-        raise Unsupported(
-            "reading a .pt2 needs PyTorch. Install devfw with its extra `torch`, "
-            "or run `devfw convert` on it where torch is installed."
-        )
-    import torch
-
-    from devfw.frontends.torch_export import from_exported
-
-    try:
-        with path.open("rb") as file:  # Given a name, torch would insist on the suffix.
-            exported = torch.export.load(file)
-    except Exception as error:  # torch's loader has no error of its own.
-        raise ProgramError(f"torch {torch.__version__} cannot load it: {cause(error)}") from error
-    return from_exported({"forward": exported})
-
-
-def write_program(program: Program, path: PathName) -> None:
-    dfw.write(program, _path(path))

@@ -17,12 +17,13 @@ import torch
 
 from devfw import runtime
 from devfw.errors import Unsupported
-from devfw.frontends.torch_calls import without_dead_calls
 from devfw.ir.dtypes import FLOAT16, FLOAT32, INT64
-from devfw.language import attention
+from devfw.language import attention, private
 from devfw.language.recurrence import Recurrence, run_eagerly
-from devfw.program import Argument, Call, Dim, Method, Program, Ref, Spec, StateRef, Tree
-from devfw.wording import cause
+from devfw.program import Argument, Dim, Method, Program, Ref, Spec, StateRef, Tree
+from devfw.program.builder import Builder
+from devfw.program.walk import without_dead_calls
+from devfw.support.wording import cause
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _EXAMPLE_LENGTH = 3
@@ -34,12 +35,12 @@ def _has_only_attention(model: Any) -> bool:
     """Whether earlier tokens reach later ones through attention alone."""
     layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
     convolves = any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules())
-    return _ATTENTION_LAYERS.issuperset(layers) and not (convolves or getattr(model, "_is_stateful", False))
+    return _ATTENTION_LAYERS.issuperset(layers) and not (convolves or private.is_stateful(model))
 
 
 def has_experts(model: Any) -> bool:
     """Whether each token gathers the weights of its own experts, so that many at once would not fit in memory."""
-    return bool(model._can_set_experts_implementation())
+    return private.can_set_experts(model)
 
 
 def takes_one_token(steps: Program) -> bool:
@@ -80,7 +81,7 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
 @contextlib.contextmanager
 def _for_tracing(model: Any) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    implementation, experts = model.config._attn_implementation, model.config._experts_implementation
+    implementation, experts = private.attention_implementation(model), private.experts_implementation(model)
     # These branch on the positions, to stretch beyond the length that they were trained on. No context reaches there.
     ropes = {
         module: module.rope_type for module in modes if getattr(module, "rope_type", "") in ("dynamic", "longrope")
@@ -95,7 +96,7 @@ def _for_tracing(model: Any) -> Iterator[None]:
     finally:
         if has_experts(model):
             model.set_experts_implementation(experts)
-        if model.config._attn_implementation != implementation:
+        if private.attention_implementation(model) != implementation:
             model.set_attn_implementation(implementation)
         for module, mode in modes.items():
             module.training = mode
@@ -138,7 +139,7 @@ def _refuse_unless_causal(model: Any) -> None:
 def _export(model: Any, context: int, *, cached: bool, half_cache: bool) -> Program:
     with _for_tracing(model):
         step = _Step(model, context, (torch.float16 if half_cache else torch.float32) if cached else None)
-        is_replaceable = model._can_set_attn_implementation() and step.takes_positions
+        is_replaceable = private.can_set_attention(model) and step.takes_positions
         if cached and is_replaceable:
             model.set_attn_implementation(attention.IMPLEMENTATION)
         elif cached and not step.recurrence:
@@ -184,12 +185,12 @@ def _with_state(traced: Method, names: list[str], length: Dim | int) -> Method:
 
 def _with_argmax(logits: Method) -> Method:
     """Choosing on the device spares the copy of the logits to the host."""
-    number = 1 + max(result for call in logits.calls for result in call.results)
-    argmax = Call("aten.argmax.default", (logits.results[0], 0, False), (number,), "greedy")
+    builder = Builder.beside(logits)
+    token = builder.call("aten.argmax.default", logits.results[0], 0, False, label="greedy")
     return dataclasses.replace(
         logits,
         name="greedy",
         outputs=(Spec("token", INT64, ()),),
-        calls=(*logits.calls, argmax),
-        results=(Ref(number),),
+        calls=(*logits.calls, *builder.calls),
+        results=(token,),
     )

@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from devfw.device_names import Device
+from devfw.backends.names import Device
 from devfw.errors import FallbackWarning, InputError
 from devfw.language.decoder import Decoder
 from devfw.language.sampling import Sampling, checked_count
 from devfw.language.source import Prompt, Source
-from devfw.quantize import checked_weights, quantize
+from devfw.program.quantize import checked_weights, quantize
 from devfw.runtime import Model
 from devfw.runtime.placement import Request
 

@@ -15,10 +15,11 @@ import torch
 import transformers
 
 from devfw.errors import Unsupported
-from devfw.wording import cause
+from devfw.language import private
+from devfw.support.wording import cause
 
 _ARGUMENT_NAMES = ("cache", "past_key_values", "cache_params")
-_KEYS_AND_VALUES = ("keys", "values", "_sliding_window_tensor")
+_KEYS_AND_VALUES = ("keys", "values", private.WINDOW_OF_A_CACHE_LAYER)
 
 
 class Recurrence(torch.nn.Module):  # type: ignore[misc]

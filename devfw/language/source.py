@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from devfw.errors import InputError, ProgramError, Unsupported
-from devfw.wording import cause
+from devfw.support.wording import cause
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 

@@ -14,9 +14,8 @@ import torch
 import transformers
 
 import devfw
-from devfw.frontends import dfw
-from devfw.language import attention, export, recurrence
-from devfw.program import Program
+from devfw.language import attention, export, private, recurrence
+from devfw.program import Program, dfw
 from devfw.runtime.tensors import from_torch
 
 _NAMESPACE = "language-traces"
@@ -28,7 +27,7 @@ def remembered_steps(model: Any, context: int, *, half_cache: bool) -> Program:
     tensors = {f"model.{name}": tensor for name, tensor in stored}
     first_names: dict[int, str] = {}
     layout = [(name, x.shape, x.dtype, first_names.setdefault(x.data_ptr(), name)) for name, x in tensors.items()]
-    sources = [inspect.getsource(module) for module in (attention, export, recurrence)]
+    sources = [inspect.getsource(module) for module in (attention, export, private, recurrence)]
     code = (devfw.__version__, torch.__version__, transformers.__version__, sources)
     key = repr((code, type(model), model.config.to_json_string(), layout, context, half_cache))
     if (saved := devfw.cache.read(_NAMESPACE, key)) is not None:

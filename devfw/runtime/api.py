@@ -6,13 +6,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from devfw import progress
 from devfw.errors import InputError
 from devfw.program import Path, Program
-from devfw.quantize import checked_weights, quantize
+from devfw.program.quantize import checked_weights, quantize
 from devfw.runtime import tensors
 from devfw.runtime.model import Model
 from devfw.runtime.placement import Request
+from devfw.support import progress
 
 
 def export(
@@ -30,10 +30,10 @@ def export(
     """
     checked_weights(weights)
     tensors.require_torch("exporting a module needs PyTorch. ")
-    from devfw.frontends import torch_export
+    from devfw.pytorch.export import export as traced
 
     with progress.task("Exporting the model"):
-        program = torch_export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, **settings)
+        program = traced(module, args, kwargs, dynamic_shapes=dynamic_shapes, **settings)
     return quantize(program, weights)
 
 

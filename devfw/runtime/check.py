@@ -10,11 +10,10 @@ import bisect
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from devfw import progress
 from devfw.errors import Unsupported
 from devfw.ir import Constant, Graph, Node, dtypes, evaluate
 from devfw.ir.dtypes import Array
@@ -24,11 +23,9 @@ from devfw.runtime.compare import mismatch, relative_error, tolerance_of
 from devfw.runtime.handle import Handle
 from devfw.runtime.partition import subgraph
 from devfw.runtime.placement import Site
-from devfw.runtime.tracing import Execution, trace
-from devfw.wording import counted, printable
-
-if TYPE_CHECKING:
-    from devfw.runtime.method import ReadyMethod
+from devfw.runtime.tracing import Execution
+from devfw.support import progress
+from devfw.support.wording import counted, printable
 
 _WINDOW_BYTES = 1 << 26  # How much is exposed at a time.
 _DRIFT = 10  # Rounding through a whole model may reach this many times what one op is allowed.
@@ -73,10 +70,10 @@ class CheckReport:
         return printable("\n".join(lines))
 
 
-def check(method: ReadyMethod, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CheckReport:
+def check(executions: Sequence[Execution]) -> CheckReport:
     report = CheckReport()
-    with method._session.lock, progress.task("Comparing with the reference"):
-        for execution in trace(method, args, kwargs):
+    with progress.task("Comparing with the reference"):
+        for execution in executions:
             earlier = len(report.departures)
             _check_each_op(execution, report)
             whole = execution.backend.call(

@@ -9,7 +9,7 @@ from devfw.runtime.fallbacks import summary
 from devfw.runtime.session import Session
 from devfw.runtime.specialize import StageRunner
 from devfw.runtime.stages import HostCall
-from devfw.wording import counted, printable
+from devfw.support.wording import counted, printable
 
 
 def explain(session: Session, methods: Mapping[str, Sequence[StageRunner | HostCall]]) -> str:

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
 
-from devfw.device_names import Device
+from devfw.backends.names import Device
 from devfw.errors import FallbackWarning, Unsupported
-from devfw.wording import printable
+from devfw.support.wording import printable
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SOURCES_SHOWN = 3

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from devfw.backend import Backend
+from devfw.backends.bound import Backend
 from devfw.errors import BackendError, Error
 from devfw.ir import Graph
 from devfw.runtime import tensors

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from devfw.errors import Error, InputError, ProgramError
-from devfw.program import Argument, Call, Method, Ref, StateRef, WeightRef
-from devfw.runtime import stages, tensors
+from devfw.errors import Error
+from devfw.program import Method
+from devfw.runtime import tensors
 from devfw.runtime.check import CheckReport, check
-from devfw.runtime.fallbacks import Fallback, refusal, summary
+from devfw.runtime.fallbacks import Fallback
+from devfw.runtime.handle import Handle
 from devfw.runtime.plan import Watcher
+from devfw.runtime.procedure import Procedure
 from devfw.runtime.session import Session
 from devfw.runtime.signature import Signature, example_shape
-from devfw.runtime.specialize import StageRunner
+from devfw.runtime.tracing import Execution
 from devfw.store import DeviceTensor
 
 
@@ -27,18 +28,7 @@ class ReadyMethod:
         self.name = method.name
         self._method, self._session = method, session
         self._signature = Signature(method)
-        self._steps = [
-            step
-            if isinstance(step, stages.HostCall)
-            else StageRunner(step, session, self._signature.check if position == 0 else None)
-            for position, step in enumerate(stages.split(method))
-        ]
-        self._runners = [step for step in self._steps if isinstance(step, StageRunner)]
-        self._host_fallbacks = [
-            Fallback(step.call.op, step.call.label, "torch", step.reason)
-            for step in self._steps
-            if isinstance(step, stages.HostCall)
-        ]
+        self._procedure = Procedure(method, session, self._signature.check)
         # With no tensor to take after, a module's method answers as the module would.
         self._always_gives_torch = from_module and all(spec.scalar for spec in method.inputs)
 
@@ -55,7 +45,8 @@ class ReadyMethod:
 
     def check(self, /, *args: Any, **kwargs: Any) -> CheckReport:
         """Compare a call with the reference, op by op."""
-        return check(self, args, kwargs)
+        with self._session.lock:
+            return check(trace(self, args, kwargs))
 
     def __repr__(self) -> str:
         return f"<devfw method {self.name!r} on {self._session.placement.site.target.device}>"
@@ -71,65 +62,33 @@ class ReadyMethod:
         with self._session.lock:
             if self._session.is_closed:
                 raise Error("the model is closed. Load or compile it again.")
-            if not self._host_fallbacks:
-                return self._runners[0].run(values, on_device, watch)
-            known: dict[Argument, Any] = {Ref(position): value for position, value in enumerate(values)}
-            for step in self._steps[:-1]:
-                if isinstance(step, stages.HostCall):
-                    known.update(zip(map(Ref, step.call.results), self._run_in_torch(step.call, known), strict=False))
-                else:
-                    results = step.run(self._resolve(tuple(step.stage.inputs), known), False, watch)
-                    known.update(zip(step.stage.outputs, results, strict=True))
-            last = self._runners[-1]
-            return last.run(self._resolve(tuple(last.stage.inputs), known), on_device, watch)
-
-    def _resolve(self, arguments: tuple[Argument, ...], known: Mapping[Any, Any]) -> list[Any]:
-        try:
-            return [known[argument] for argument in arguments]
-        except KeyError as error:
-            raise ProgramError(f"the program uses {error.args[0]} before anything defines it") from error
-
-    def _run_in_torch(self, call: Call, known: Mapping[Any, Any]) -> list[Any]:
-        from devfw.frontends.torch_host import run_call
-
-        def value_of(argument: Argument) -> Any:
-            if isinstance(argument, tuple):
-                return tuple(map(value_of, argument))
-            if isinstance(argument, WeightRef):
-                return self._session.program.weights[argument.name]
-            if isinstance(argument, StateRef):
-                return tensors.on_host(self._session.state[argument.name])
-            return tensors.on_host(*self._resolve((argument,), known)) if isinstance(argument, Ref) else argument
-
-        results = run_call(call.op, value_of(call.args))
-        return [tensors.plain(result) if isinstance(result, np.ndarray) else result for result in results]
+            return self._procedure.run(values, on_device, watch)
 
     def _prepare(self) -> list[Fallback]:
-        """Make the plan for the example shapes, and give what falls back.
-
-        A stage that follows a call in torch has to wait for real values.
-        """
-        placement = self._session.placement
-        if self._host_fallbacks:
-            if placement.strict:
-                raise refusal(self._host_fallbacks, placement.site.target.device)
-            tensors.require_torch(f"part of this model runs only in PyTorch:\n{summary(self._host_fallbacks)}\n")
-            from devfw.frontends.torch_host import find_op
-
-            for fallback in self._host_fallbacks:
-                find_op(fallback.op.rpartition(":")[2])  # What compiles must run, so a missing op is refused now.
-        device, specs = placement.site.target.device, self._method.inputs
+        device = self._session.placement.site.target.device
         examples = [
             spec.dtype.type(1).item() if spec.scalar else _Example(device, example_shape(spec), spec.dtype)
-            for spec in specs
+            for spec in self._method.inputs
         ]
-        if not any(spec.scalar for spec in specs):
-            return self._host_fallbacks + self._runners[0].prepare(examples).plan.fallbacks
-        if placement.strict:
-            # A Python number has no example. A guess shows what the device declines, unless the method rejects it.
-            with contextlib.suppress(InputError, ProgramError):
-                self._runners[0].prepare(examples)
-        return self._host_fallbacks
+        return self._procedure.prepare(examples, are_guessed=any(spec.scalar for spec in self._method.inputs))
+
+
+def trace(method: ReadyMethod, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Execution]:
+    """Call `method`, and give the partitions that ran, with copies of their inputs. The state is left as it was."""
+    executions = []
+
+    def watch(handle: Handle, inputs: Sequence[Any]) -> None:
+        site, copies = handle.site, [tensors.host_copy(value) for value in inputs]
+        executions.append(Execution(site.backend, site.target, site.options, handle.graph, handle.raw, copies))
+
+    session = method._session
+    with session.lock:
+        before = {name: tensors.on_host(value) for name, value in session.state.items()}
+        try:
+            method._run(method._signature.bind(args, kwargs or {})[0], watch=watch)
+        finally:
+            session.state.update(before)
+    return executions
 
 
 class _Example(DeviceTensor):

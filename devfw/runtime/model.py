@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from devfw import selection
-from devfw.device_names import Device
+from devfw.backends import choice
+from devfw.backends.names import Device
 from devfw.errors import Error, InputError
 from devfw.program import Program
 from devfw.runtime import fallbacks
@@ -14,8 +14,8 @@ from devfw.runtime.explain import explain
 from devfw.runtime.method import ReadyMethod
 from devfw.runtime.placement import Placement
 from devfw.runtime.session import Session
+from devfw.support.wording import printable, suggestion
 from devfw.target import Target
-from devfw.wording import printable, suggestion
 
 
 class Model:
@@ -28,7 +28,7 @@ class Model:
                 name: ReadyMethod(method, self._session, from_module) for name, method in program.methods.items()
             }
             self._session.report([found for method in self._methods.values() for found in method._prepare()])
-            if placement.absent and placement.chosen_by == selection.DETECTED:
+            if placement.absent and placement.chosen_by == choice.DETECTED:
                 absent = printable(", ".join(placement.absent))
                 fallbacks.warn(f"the program is annotated for {absent}, which is not here. It runs on {self.target}.")
         except BaseException:
@@ -68,7 +68,7 @@ class Model:
     def explain(self) -> str:
         """What runs where, for the latest input shapes, and the reason for each fallback."""
         with self._session.lock:
-            return explain(self._session, {name: method._steps for name, method in self._methods.items()})
+            return explain(self._session, {name: method._procedure.steps for name, method in self._methods.items()})
 
     def reset(self) -> None:
         """Put the state back to its first value."""

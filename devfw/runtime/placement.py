@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from devfw import config, registry, selection
-from devfw.backend import Backend
-from devfw.device_names import Device, parse
+from devfw.backends import choice, config, registry
+from devfw.backends.bound import Backend
+from devfw.backends.names import Device, parse
 from devfw.errors import ConfigError, DeviceError
 from devfw.ir import Node
 from devfw.program import Program
@@ -68,11 +68,11 @@ class Request:
         settings = config.current()
         precision = settings.precision if self.precision is None else config.checked_precision(self.precision)
         annotated = {name: _existing(name) for name in (program.accelerators if program else ())}
-        choice = selection.choose(self.device, settings, [device for device in annotated.values() if device])
-        tables = self._tables(choice.target.kind, settings)
+        chosen = choice.choose(self.device, settings, [device for device in annotated.values() if device])
+        tables = self._tables(chosen.target.kind, settings)
         return Placement(
-            Site.of(choice.target, tables.get(choice.target.kind, {})),
-            choice.chosen_by,
+            Site.of(chosen.target, tables.get(chosen.target.kind, {})),
+            chosen.chosen_by,
             precision,
             settings.strict if self.strict is None else bool(self.strict),
             tables,

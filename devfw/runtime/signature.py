@@ -12,7 +12,7 @@ from devfw.ir import dtypes
 from devfw.program import Dim, Method, Spec, Tree
 from devfw.runtime import tensors
 from devfw.store import DeviceTensor
-from devfw.wording import counted, suggestion
+from devfw.support.wording import counted, suggestion
 
 _NUMPY = (np.ndarray, np.generic)
 

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from devfw import progress
 from devfw.errors import InputError, OutOfMemory, ProgramError
-from devfw.frontends.lowering import Scope
 from devfw.ir import Graph, Node, dtypes, ops
+from devfw.lowering.scope import Scope
 from devfw.passes import optimize
 from devfw.program import Ref, StateRef
 from devfw.runtime import tensors
@@ -22,6 +21,7 @@ from devfw.runtime.plan import Plan, Watcher
 from devfw.runtime.session import Session
 from devfw.runtime.stages import Stage
 from devfw.store import DeviceTensor
+from devfw.support import progress
 
 _log = logging.getLogger(__name__)
 _TENSORS = (np.ndarray, DeviceTensor)

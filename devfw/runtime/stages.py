@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from devfw.frontends.lowering import host_reason
-from devfw.program import Argument, Block, Call, Method, Ref
+from devfw.lowering.scope import host_reason
+from devfw.program import Argument, Call, Method, Ref, walk
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,16 @@ def split(method: Method) -> list[Stage | HostCall]:
         return [Stage(method.calls, inputs, method.results, method.updates)]
     parts = _scheduled(method.calls, reasons)
     # Going backwards, `needed` holds what later parts read and earlier ones must give.
-    needed = dict.fromkeys(_references((*method.results, *method.updates.values())))
-    defined = {*inputs, *_results(method.calls)}
+    needed = dict.fromkeys(walk.references((*method.results, *method.updates.values())))
+    defined = {*inputs, *walk.results(method.calls)}
     steps: list[Stage | HostCall] = []
     for part in reversed(parts):
         if isinstance(part, HostCall):
-            needed.update(dict.fromkeys(_references(part.call.args)))
+            needed.update(dict.fromkeys(walk.references(part.call.args)))
             steps.append(part)
             continue
-        own = dict.fromkeys(_results(part))
-        read = dict.fromkeys(ref for call in part for ref in _references(call.args))
+        own = dict.fromkeys(walk.results(part))
+        read = dict.fromkeys(ref for call in part for ref in walk.references(call.args))
         is_last = not steps
         free = [ref for ref in ({**needed, **read} if is_last else read) if ref in defined and ref not in own]
         if is_last:
@@ -60,30 +60,16 @@ def _scheduled(calls: Sequence[Call], reasons: Sequence[str | None]) -> list[lis
     that as much as possible lands in one graph, and what derives from weights stays beside its reader.
     """
     waiting = {position for position, reason in enumerate(reasons) if not reason}
-    producer = {ref: position for position, call in enumerate(calls) for ref in _results([call])}
+    producer = {ref: position for position, call in enumerate(calls) for ref in walk.results([call])}
     parts: list[list[Call] | HostCall] = []
     for call, reason in zip(calls, reasons, strict=True):
         if reason:
             due, pending = [], [call]
             while pending:
-                for ref in _references(pending.pop().args):
+                for ref in walk.references(pending.pop().args):
                     if (position := producer.get(ref, -1)) in waiting:
                         waiting.remove(position)
                         due.append(position)
                         pending.append(calls[position])
             parts += [[calls[position] for position in sorted(due)], HostCall(call, reason)]
     return [*parts, [calls[position] for position in sorted(waiting)]]
-
-
-def _results(calls: Iterable[Call]) -> Iterator[Ref]:
-    return (Ref(result) for call in calls for result in call.results)
-
-
-def _references(argument: Argument) -> Iterator[Ref]:
-    if isinstance(argument, Ref):
-        yield argument
-    elif isinstance(argument, Block):
-        yield from _references((*(call.args for call in argument.calls), argument.results))
-    elif isinstance(argument, tuple):
-        for item in argument:
-            yield from _references(item)

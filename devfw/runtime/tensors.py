@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from devfw.device_names import Device
+from devfw.backends.names import Device
 from devfw.errors import Unsupported
 from devfw.ir.dtypes import BFLOAT16, Array
 from devfw.store import DeviceTensor
@@ -54,7 +54,7 @@ def from_torch(tensor: Any) -> Array:
 
 @functools.cache  # An import statement would cost every call as much as the conversion does.
 def _tensor_maker() -> Callable[[Array], Any]:
-    from devfw.frontends.torch_values import tensor_over
+    from devfw.pytorch.values import tensor_over
 
     return tensor_over
 

@@ -5,9 +5,9 @@ import sys
 from collections import Counter
 
 from devfw import Error, Target, testing
-from devfw.streams import prepare_output
+from devfw.support.streams import prepare_output
+from devfw.support.wording import printable
 from devfw.testing.suite import NOTHING_RAN
-from devfw.wording import printable
 
 
 def main() -> int:

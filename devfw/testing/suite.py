@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from devfw import config
+from devfw.backends import config
 from devfw.errors import ConfigError, Error, Unsupported
 from devfw.runtime.placement import Placement
 from devfw.runtime.plan import Plan
+from devfw.support.wording import cause, suggestion
 from devfw.target import Target
 from devfw.testing.cases import CASES, Case
 from devfw.testing.contract import CHECKS
 from devfw.testing.subject import Failure, Subject, expect_outputs
-from devfw.wording import cause, suggestion
 
 NOTHING_RAN = 3  # The exit status when no check passed and none failed.
 

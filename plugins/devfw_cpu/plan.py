@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from devfw import fusion
-from devfw.device_names import Device
+from devfw.backends.names import Device
 from devfw.errors import index_out_of_range
 from devfw.fusion import Buffer, Kernel
 from devfw.ir import Constant, Graph

@@ -7,8 +7,8 @@ import numpy as np
 
 from devfw.ir import Constant
 from devfw.ir.dtypes import Array
-from devfw.parallel import parallel_map
 from devfw.store import Store
+from devfw.support.parallel import parallel_map
 from devfw_cpu.kernels.step import Packing
 from devfw_cpu.memory import Slabs
 

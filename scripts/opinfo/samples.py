@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import devfw
-from devfw.frontends.torch_values import tensor_from
+from devfw.pytorch.values import tensor_from
 
 # From the best outcome to the worst. An entry's verdict is the worst among its samples.
 VERDICTS = ("no export", "device", "fallback", "refused", "wrong", "crash")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import devfw
-from devfw import config
+from devfw.backends import config
 from tests.runtime.helpers import layer
 
 TOML = 'device = ["gpu:1", "reference"]  # café\nprecision = "fp16"\nstrict = true\n[backends.gpu]\nlevel = 4\n'

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import devfw
-from devfw import registry
+from devfw.backends import registry
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -14,7 +14,7 @@ import pytest
 
 import devfw
 from devfw.cli.inputs import flat_method, random_inputs
-from devfw.frontends.dfw.layout import TRAILER
+from devfw.program.dfw.layout import TRAILER
 from tests.pte.samples import FOLDER, RUNNABLE, pte
 
 pytestmark = pytest.mark.filterwarnings("ignore::devfw.FallbackWarning")

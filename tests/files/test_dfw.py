@@ -14,10 +14,9 @@ import numpy as np
 import pytest
 
 import devfw
-from devfw.frontends import dfw
-from devfw.frontends.dfw.layout import ALIGNMENT, SCALAR_TYPES
 from devfw.ir.dtypes import BFLOAT16, FLOAT32, INT64
-from devfw.program import Block, Call, Dim, Method, Program, Ref, Spec, StateRef, Tree, WeightRef
+from devfw.program import Block, Call, Dim, Method, Program, Ref, Spec, StateRef, Tree, WeightRef, dfw
+from devfw.program.dfw.layout import ALIGNMENT, SCALAR_TYPES
 
 HERE = Path(__file__).parent
 LEAF = Tree("leaf")
@@ -160,7 +159,7 @@ def test_a_newer_version_is_refused_with_both_numbers(tmp_path):
 def test_an_inconsistent_program_is_neither_written_nor_read(changes, message, tmp_path, monkeypatch):
     with pytest.raises(devfw.Error, match=message):
         with_step(**changes).save(tmp_path / "model.dfw")
-    monkeypatch.setattr("devfw.frontends.dfw.writer.check", lambda program: None)
+    monkeypatch.setattr("devfw.program.dfw.writer.check", lambda program: None)
     with pytest.raises(devfw.Error, match=message):
         saved_and_read(with_step(**changes), tmp_path)
 

@@ -10,8 +10,8 @@ from devfw.ir import Constant, Graph, evaluate, ops
 from devfw.ir.dtypes import FLOAT32, INT64, UINT8
 from devfw.language.export import export_steps
 from devfw.passes import optimize
-from devfw.quantize import quantize
-from devfw.runtime.tracing import trace
+from devfw.program.quantize import quantize
+from devfw.runtime.method import trace
 from devfw_vulkan import steps
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.context import capabilities

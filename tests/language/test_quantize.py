@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import devfw
 from devfw.cli import app
 from devfw.ir import ops
-from devfw.quantize import quantize
+from devfw.program.quantize import quantize
 
 # The error of a weight of normal values, as a share of its size, with a little room.
 ERRORS = {"int8": 0.006, "int4": 0.085}

@@ -8,7 +8,8 @@ import types
 import pytest
 import typer.core
 
-from devfw import cli, streams
+from devfw import cli
+from devfw.support import streams
 
 TEXT = "caf\N{LATIN SMALL LETTER E WITH ACUTE} \N{CJK UNIFIED IDEOGRAPH-732B}"
 

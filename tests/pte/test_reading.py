@@ -10,16 +10,15 @@ import numpy as np
 import pytest
 
 import devfw
-from devfw.frontends import limits
-from devfw.frontends.binary import Table
-from devfw.frontends.lowering import Scope
 from devfw.frontends.pte.container import Container
 from devfw.frontends.pte.method import Plan
 from devfw.frontends.pte.xnnpack_nodes import KINDS
 from devfw.fusion import quantized
 from devfw.ir import Graph, dtypes, evaluate, ops
+from devfw.lowering.scope import Scope
 from devfw.passes import optimize
-from devfw.program import Call, Dim, Ref
+from devfw.program import Call, Dim, Ref, limits
+from devfw.program.binary import Table
 from devfw.runtime.signature import example_shape
 from tests.pte.samples import FOLDER, RUNNABLE, assert_right, calls, pte
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from devfw.frontends.lowering import Scope
 from devfw.ir import dtypes, ops
 from devfw.ir.dtypes import BOOL, FLOAT32, INT64
+from devfw.lowering.scope import Scope
 from devfw.program import Call, Method, Program, Ref, Spec, Tree, WeightRef
 
 TYPES = [FLOAT32] * 4 + [dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.INT32, INT64, dtypes.INT8, dtypes.UINT8, BOOL]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 
 import devfw
-from devfw.frontends.torch_host import run_call
+from devfw.pytorch.host import run_call
 from tests.pytorch.checks import assert_same, eager
 from tests.pytorch.op_cases import T, normal
 

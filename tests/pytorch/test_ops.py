@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import devfw
-from devfw.frontends.table import TABLE
-from devfw.frontends.torch_functional import decompositions
+from devfw.lowering.table import TABLE
+from devfw.pytorch.functional import decompositions
 from tests.pytorch.checks import assert_runs_like_eager
 from tests.pytorch.op_cases import CASES
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import devfw
-from devfw.frontends.lowering import Scope
 from devfw.ir import Graph, dtypes, evaluate, ops
+from devfw.lowering.scope import Scope
 from devfw.program import Ref
 from tests.pytorch.random_programs import random_program
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import devfw
-from devfw import dynamo
+from devfw.pytorch import dynamo
 from tests.pytorch.checks import assert_same, eager
 
 pytestmark = pytest.mark.filterwarnings("error::devfw.FallbackWarning")

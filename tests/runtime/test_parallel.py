@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from devfw.parallel import parallel_map
+from devfw.support.parallel import parallel_map
 
 
 def test_results_keep_their_order():

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import devfw
-from devfw import progress
+from devfw.support import progress
 from tests.runtime.helpers import layer
 
 

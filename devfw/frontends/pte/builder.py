@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from devfw.errors import InputError, ProgramError
-from devfw.frontends.binary import array_view
-from devfw.frontends.limits import MAX_CALLS
-from devfw.frontends.lowering import Scope
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import Array, DType
-from devfw.program import Argument, Call, Ref, StateRef, WeightRef
+from devfw.lowering.scope import Scope
+from devfw.program import Argument, Call, Ref, StateRef, WeightRef, builder
+from devfw.program.binary import array_view
+from devfw.program.limits import MAX_CALLS
 
 _HASH = re.compile(r"[0-9a-f]{64}$")
 
@@ -38,7 +36,7 @@ class Weights:
         return WeightRef(self._names[identity])
 
 
-class Builder:
+class Builder(builder.Builder):
     """Appends calls to a method.
 
     Each call is lowered as it arrives, on the largest inputs that the file allows. That tells the lifting code every
@@ -47,14 +45,12 @@ class Builder:
     """
 
     def __init__(self, weights: Weights) -> None:
-        self.calls: list[Call] = []
-        self.label = ""
+        super().__init__()
         self._steps = 0
         # For an integer that comes from a tensor's data: the value that it started as, and the size added since.
         self.offsets: dict[Argument, tuple[Argument, Argument]] = {}
         self._weights = weights
         self._scope = Scope(weights.arrays, {})
-        self._ids = itertools.count()
 
     def start(self, label: str) -> None:
         """Begin an instruction or a delegate's node, which `label` names in calls and errors."""
@@ -63,7 +59,7 @@ class Builder:
             raise ProgramError(f"a method is over the limit of {MAX_CALLS:,} calls")
 
     def input(self, example: Node | float) -> Ref:
-        ref = Ref(next(self._ids))
+        ref = self.new_value()
         self._scope.values[ref] = example
         return ref
 
@@ -78,30 +74,15 @@ class Builder:
     def stored_weight(self, stored: tuple[object, memoryview], shape: Sequence[int], dtype: DType) -> Argument:
         return self.weight(stored[0], array_view(stored[1], shape, dtype, "a delegate's constant"))
 
-    def call_for(self, count: int, op: str, *args: Argument) -> tuple[Ref, ...]:
-        """Append a call, and give its first `count` results."""
-        call = Call(op, args, tuple(itertools.islice(self._ids, count)), self.label)
+    def append(self, call: Call) -> None:
         try:
             self._scope.lower([call])
         except (InputError, ProgramError) as error:
             raise ProgramError(f"the file is damaged: {error}") from error
-        self.calls.append(call)
-        return tuple(map(Ref, call.results))
-
-    def call(self, op: str, *args: Argument) -> Ref:
-        return self.call_for(1, op, *args)[0]
+        super().append(call)
 
     def is_newest(self, value: Argument) -> bool:
         return bool(self.calls) and isinstance(value, Ref) and value.id in self.calls[-1].results
-
-    @contextmanager
-    def block(self) -> Iterator[list[Call]]:
-        """Collect calls apart from the method's own."""
-        outer, self.calls = self.calls, []
-        try:
-            yield self.calls
-        finally:
-            self.calls = outer
 
     def example(self, value: Argument) -> Any:
         """What `value` is for the largest inputs: a node, a number, or a tuple of them."""

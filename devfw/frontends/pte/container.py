@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from devfw.errors import ProgramError, Unsupported
-from devfw.frontends.binary import Table, item, open_file, require_length, span, unpack
+from devfw.program.binary import Table, item, open_file, require_length, span, unpack
 
 IDENTIFIER = b"ET12"
 DATA_IDENTIFIER = b"FT01"

@@ -6,12 +6,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from devfw.errors import ProgramError
-from devfw.frontends.binary import item
 from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.container import Container
 from devfw.frontends.pte.memory import Memory, State
 from devfw.frontends.pte.values import Indices, Tensor, Value
 from devfw.program import Argument
+from devfw.program.binary import item
 
 
 @dataclass(frozen=True)

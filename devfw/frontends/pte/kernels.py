@@ -6,8 +6,8 @@ from devfw.errors import ProgramError
 from devfw.frontends.pte import scalars
 from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.values import scalar_type
-from devfw.frontends.table import TABLE
 from devfw.ir.dtypes import DType
+from devfw.lowering.table import TABLE
 from devfw.program import Argument
 
 # These only change a tensor's type, order in memory or device. A Program has no orders, and its results are cast.

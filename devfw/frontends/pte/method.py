@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from devfw.errors import ProgramError, Unsupported
-from devfw.frontends.binary import Table, item
-from devfw.frontends.limits import MAX_LOOP_TURNS, check_nesting
 from devfw.frontends.pte import kernels, names, scalars
 from devfw.frontends.pte.builder import Builder, Weights
 from devfw.frontends.pte.container import Container
@@ -19,6 +17,8 @@ from devfw.frontends.pte.vulkan import VulkanGraph
 from devfw.frontends.pte.xnnpack import XnnpackGraph
 from devfw.ir import Node, dtypes, ops
 from devfw.program import Argument, Block, Dim, Method, Ref, Spec, Tree
+from devfw.program.binary import Table, item
+from devfw.program.limits import MAX_LOOP_TURNS, check_nesting
 
 _KERNEL, _DELEGATE, _MOVE, _JUMP, _FREE = range(1, 6)
 _SCALAR_TYPES = {bool: dtypes.BOOL, int: dtypes.INT64, float: dtypes.FLOAT64}

@@ -9,10 +9,10 @@ from typing import TypeAlias
 import numpy as np
 
 from devfw.errors import ProgramError, Unsupported
-from devfw.frontends.binary import Table, array_view
-from devfw.frontends.limits import tensor_bytes
 from devfw.ir import dtypes
 from devfw.ir.dtypes import Array, DType
+from devfw.program.binary import Table, array_view
+from devfw.program.limits import tensor_bytes
 
 _SCALAR_TYPES = {
     **dict(enumerate((dtypes.UINT8, dtypes.INT8, dtypes.INT16, dtypes.INT32, dtypes.INT64))),

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from devfw.errors import ProgramError
-from devfw.frontends.binary import Table, array_view, item
-from devfw.frontends.limits import tensor_bytes
 from devfw.frontends.pte import kernels, names, scalars
 from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.container import DelegateBlob
@@ -16,6 +14,8 @@ from devfw.frontends.pte.frame import Frame
 from devfw.frontends.pte.values import Indices, Tensor
 from devfw.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT8, INT32, INT64, UINT8, Array, DType
 from devfw.program import Argument
+from devfw.program.binary import Table, array_view, item
+from devfw.program.limits import tensor_bytes
 
 _TYPES = (BOOL, UINT8, INT8, INT32, FLOAT16, FLOAT32, FLOAT64, INT64)
 _SIZE = "sym_size.int"

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 
 from devfw.errors import ProgramError
-from devfw.frontends.binary import Table, item
 from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.container import DelegateBlob
 from devfw.frontends.pte.frame import Frame
@@ -15,6 +14,7 @@ from devfw.frontends.pte.xnnpack_nodes import KINDS, Fields
 from devfw.frontends.pte.xnnpack_values import Constants, Grid, Value
 from devfw.ir.dtypes import FLOATS
 from devfw.program import Argument
+from devfw.program.binary import Table, item
 
 
 class XnnpackGraph:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from devfw.errors import ProgramError, Unsupported
-from devfw.frontends.binary import Table
 from devfw.frontends.pte.builder import Builder
 from devfw.program import Argument
+from devfw.program.binary import Table
 
 _NONE = 0xFFFFFFFF
 _TRANSPOSE_RIGHT = 1

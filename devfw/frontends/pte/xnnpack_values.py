@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from devfw.errors import ProgramError, Unsupported
-from devfw.frontends.binary import Table, item
-from devfw.frontends.limits import tensor_bytes
 from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.container import DelegateBlob
 from devfw.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from devfw.program import Argument
+from devfw.program.binary import Table, item
+from devfw.program.limits import tensor_bytes
 
 _PER_CHANNEL, _PER_TENSOR, _PER_TOKEN, _PER_GROUP = range(1, 5)
 _FOUR_BIT = (8, 10)

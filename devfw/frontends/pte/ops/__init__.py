@@ -1,5 +1,0 @@
-"""Lowerings for the calls in .pte files that ATen has no equivalent of. Importing this enters them in the table."""
-
-from devfw.frontends.pte.ops import language, quantized, vulkan, vulkan_quantized, xnnpack
-
-__all__ = ["language", "quantized", "vulkan", "vulkan_quantized", "xnnpack"]

@@ -1,0 +1,1 @@
+"""From a Program's calls to the IR, through one table."""

@@ -1,0 +1,136 @@
+"""Ops in which the order along an axis matters: running totals, sorting and searching."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from devfw.ir import Node, ops
+from devfw.ir.dtypes import INT32, INT64, DType
+from devfw.lowering.aten.common import along, at_least_1d, aten, axis_of, equal, iota
+from devfw.lowering.aten.promotion import as_tensor, result_type
+from devfw.lowering.aten.reductions import accumulating
+from devfw.lowering.aten.transcendental import logaddexp
+from devfw.lowering.aten.views import flatten, squeeze
+
+Pair = tuple[Node, Node]
+
+
+def _also_on_scalars(function: Callable[..., Pair]) -> Callable[..., Pair]:
+    """A tensor without axes is its own answer, at position 0."""
+    return lambda x, *args: function(x, *args) if x.ndim else (x, ops.constant(0, INT64))
+
+
+def _running(kind: str, x: Node, dim: int, dtype: DType | None = None) -> Node:
+    return ops.reshape(ops.scan(at_least_1d(accumulating(x, dtype)), kind, dim), x.shape)
+
+
+def _running_extreme(kind: str, x: Node, dim: int) -> Pair:
+    """The position is the latest at which the extreme so far was met."""
+    values = ops.scan(x, kind, dim)
+    met = ops.where(equal(x, values) | ~equal(x, x), along(iota(x.shape[dim]), dim, x.ndim), 0)
+    return values, ops.cast(ops.scan(met, "max", dim), INT64)
+
+
+aten("cumsum")(functools.partial(_running, "sum"))
+aten("cumprod")(functools.partial(_running, "prod"))
+aten("cummax")(_also_on_scalars(functools.partial(_running_extreme, "max")))
+aten("cummin")(_also_on_scalars(functools.partial(_running_extreme, "min")))
+
+
+@aten("logcumsumexp")
+def logcumsumexp(x: Node, dim: int) -> Node:
+    """No one shift keeps every partial sum in range, so this doubles its reach in each of several steps."""
+    axis, total = axis_of(x, dim), ops.widen(at_least_1d(x))
+    size = total.shape[axis]
+    for bit in range(max(size - 1, 0).bit_length()):
+        widths = [(2**bit if other == axis else 0, 0) for other in range(total.ndim)]
+        total = logaddexp(total, ops.pad(ops.narrow(total, axis, 0, size - 2**bit), widths, -math.inf))
+    return ops.cast(ops.reshape(total, x.shape), x.dtype)
+
+
+def _ranked(x: Node, dim: int, start: int, count: int, *, descending: bool = False) -> Pair:
+    order = ops.narrow(ops.argsort(x, dim, descending=descending), dim, start, count)
+    return ops.gather_elements(x, order, dim), order
+
+
+@aten("sort")
+@_also_on_scalars
+def sort(x: Node, dim: int = -1, descending: bool = False) -> Pair:
+    return _ranked(x, dim, 0, x.shape[dim], descending=descending)
+
+
+@aten("sort.stable")
+def stable_sort(x: Node, _stable: bool | None, dim: int = -1, descending: bool = False) -> Pair:
+    return sort(x, dim, descending)
+
+
+@aten("topk")
+@_also_on_scalars
+def topk(x: Node, count: int, dim: int = -1, largest: bool = True, *_: object) -> Pair:
+    if count == 1 and largest:
+        best = ops.reduce(x, "argmax", [dim], keep=True)
+        return ops.gather_elements(x, best, dim), best
+    return _ranked(x, dim, 0, count, descending=largest)
+
+
+def _dropped(pair: Pair, dim: int, keep: bool) -> Pair:
+    return pair if keep else (squeeze(pair[0], dim), squeeze(pair[1], dim))
+
+
+@aten("kthvalue")
+@_also_on_scalars
+def kthvalue(x: Node, rank: int, dim: int = -1, keep: bool = False) -> Pair:
+    return _dropped(_ranked(x, dim, rank - 1, 1), dim, keep)
+
+
+@aten("mode")
+@_also_on_scalars
+def mode(x: Node, dim: int = -1, keep: bool = False) -> Pair:
+    """The end of the first longest run among the sorted values."""
+    values, order = sort(x, dim)
+    place = along(iota(x.shape[dim]), dim, x.ndim)
+    continues = equal(values, ops.gather(values, ops.maximum(iota(x.shape[dim]) - 1, 0), dim))
+    best = ops.reduce(place - ops.scan(ops.where(continues, 0, place), "max", dim), "argmax", [dim], keep=True)
+    return _dropped((ops.gather_elements(values, best, dim), ops.gather_elements(order, best, dim)), dim, keep)
+
+
+def _median(x: Node, dim: int, keep: bool = False, *, skip_nan: bool) -> Pair:
+    """NaN sorts last, so the count of numbers says where both the middle and the first NaN are."""
+    size = x.shape[dim]
+    numbers = ops.reduce(ops.cast(equal(x, x), INT32), "sum", [dim], keep=True)
+    rank = (numbers - 1) / 2 if skip_nan else ops.where(numbers < size, numbers, (size - 1) // 2)
+    place = ops.gather_elements(ops.argsort(x, dim), rank, dim)
+    return _dropped((ops.gather_elements(x, place, dim), place), dim, keep)
+
+
+def _median_of_all(x: Node, *, skip_nan: bool) -> Node:
+    return _median(flatten(x), 0, skip_nan=skip_nan)[0] if x.size else ops.constant(math.nan, x.dtype)
+
+
+for _name, _skip_nan in (("median", False), ("nanmedian", True)):
+    aten(_name)(functools.partial(_median_of_all, skip_nan=_skip_nan))
+    aten(f"{_name}.dim")(_also_on_scalars(functools.partial(_median, skip_nan=_skip_nan)))
+
+
+@aten("searchsorted.Tensor", "searchsorted.Scalar")
+def searchsorted(
+    edges: Node, values: Any, narrow: bool = False, right: bool = False, side: str | None = None, sorter: Any = None
+) -> Node:
+    """A binary search, with one gather for each bit of the answer."""
+    dtype = result_type(edges, values)
+    edges, values = ops.cast(edges, dtype), as_tensor(values, dtype)
+    if sorter is not None:
+        edges = ops.gather_elements(edges, sorter, -1)
+    wanted, size = flatten(values) if edges.ndim == 1 else values, edges.shape[-1]
+    passed = ops.full(wanted.shape, 0, INT32)
+    for bit in reversed(range(size.bit_length())):
+        trial = ops.minimum(passed + 2**bit, size)
+        edge = ops.gather_elements(edges, trial - 1, -1)
+        passed = ops.where(edge > wanted if right or side == "right" else edge >= wanted, passed, trial)
+    return ops.cast(ops.reshape(passed, values.shape), INT32 if narrow else INT64)
+
+
+@aten("bucketize.Tensor", "bucketize.Scalar")
+def bucketize(values: Any, edges: Node, narrow: bool = False, right: bool = False) -> Node:
+    return searchsorted(edges, values, narrow, right)

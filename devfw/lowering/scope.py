@@ -1,0 +1,84 @@
+"""Specializing a Program's calls to real input shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import devfw.lowering.aten  # fills the table
+import devfw.lowering.executorch  # noqa: F401  (fills the table)
+from devfw.errors import Error, ProgramError, Unsupported
+from devfw.ir import Node, ops
+from devfw.ir.dtypes import Array
+from devfw.ir.graph import attribute
+from devfw.lowering.table import TABLE
+from devfw.program import Argument, Block, Call, Ref, StateRef, WeightRef
+
+# A call that must run in torch whatever the table holds has its cause before its name: "random:aten.dropout.default".
+HOST_CAUSES = {
+    "random": "it draws random numbers",
+    "data-dependent": "it gives a size or a Python number that depends on the data",
+    "type": "it works on complex numbers, or on another type that devfw does not compute in",
+}
+
+
+def host_reason(call: Call) -> str | None:
+    """Why `call` cannot be lowered and must run in torch, or None if it can."""
+    if call.op in TABLE:
+        return None
+    cause = call.op.partition(":")[0]
+    if cause in HOST_CAUSES:
+        return HOST_CAUSES[cause]
+    return "devfw has no lowering for it" if call.op.startswith(("aten.", "prims.")) else "it is a custom op"
+
+
+@dataclass
+class Branch:
+    """What a lowering receives for a `Block`. Calling it lowers the block and gives its results."""
+
+    scope: Scope
+    block: Block
+
+    def __call__(self) -> list[Any]:
+        self.scope.lower(self.block.calls)
+        return [self.scope.resolve(result) for result in self.block.results]
+
+
+class Scope:
+    """The values of one method while it is lowered: a node for each tensor, and a Python number for each size."""
+
+    def __init__(self, weights: Mapping[str, Array], values: Mapping[Ref | StateRef, Any]) -> None:
+        self._weights = weights
+        self.values: dict[Ref | StateRef | WeightRef, Any] = dict(values.items())
+
+    def resolve(self, argument: Argument) -> Any:
+        if isinstance(argument, tuple):
+            return tuple(self.resolve(item) for item in argument)
+        if isinstance(argument, Block):
+            return Branch(self, argument)
+        if not isinstance(argument, Ref | StateRef | WeightRef):
+            return argument
+        if argument not in self.values:
+            if not isinstance(argument, WeightRef) or argument.name not in self._weights:
+                raise ProgramError(f"the program uses {argument}, which nothing defines")
+            self.values[argument] = ops.constant(self._weights[argument.name], key=f"weight {argument.name}")
+        return self.values[argument]
+
+    def lower(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            source = f"{call.op} ({call.label})" if call.label else call.op
+            if call.op not in TABLE:
+                raise Unsupported(f"devfw has no op {source}")
+            try:
+                returned = TABLE[call.op](*self.resolve(call.args))
+            except Error as error:
+                raise type(error)(f"{source}: {error}") from error
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                # Lowerings trust their schema, so arguments from a damaged file fail in them in ordinary ways.
+                raise ProgramError(f"{source} has arguments that do not fit it: {error}") from error
+            results = list(returned) if isinstance(returned, list | tuple) else [returned]
+            if len(results) < len(call.results):
+                raise ProgramError(f"{source} gives {len(results)} results, not {len(call.results)}")
+            attribute([result for result in results if isinstance(result, Node)], source)
+            self.values.update(zip(map(Ref, call.results), results, strict=False))

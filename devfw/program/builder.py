@@ -1,0 +1,49 @@
+"""The one way to write a method's calls."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from devfw.program import walk
+from devfw.program.data import Argument, Call, Method, Ref
+
+
+class Builder:
+    """Collects `calls`, and numbers their results from `first`. `label` goes to each call that is given none."""
+
+    def __init__(self, first: int = 0) -> None:
+        self.calls: list[Call] = []
+        self.label = ""
+        self._numbers = itertools.count(first)
+
+    @staticmethod
+    def beside(method: Method) -> Builder:
+        """For more calls in `method`, whose own numbers it leaves alone."""
+        taken = (result + 1 for call in walk.every_call(walk.body(method)) for result in call.results)
+        return Builder(max([len(method.inputs), *taken]))
+
+    def new_value(self) -> Ref:
+        return Ref(next(self._numbers))
+
+    def call_for(self, count: int, op: str, *args: Argument, label: str | None = None) -> tuple[Ref, ...]:
+        """Append a call, and give its first `count` results."""
+        call = Call(op, args, tuple(itertools.islice(self._numbers, count)), self.label if label is None else label)
+        self.append(call)
+        return tuple(map(Ref, call.results))
+
+    def call(self, op: str, *args: Argument, label: str | None = None) -> Ref:
+        return self.call_for(1, op, *args, label=label)[0]
+
+    def append(self, call: Call) -> None:
+        self.calls.append(call)
+
+    @contextmanager
+    def block(self) -> Iterator[list[Call]]:
+        """Collect calls apart from the method's own."""
+        outer, self.calls = self.calls, []
+        try:
+            yield self.calls
+        finally:
+            self.calls = outer

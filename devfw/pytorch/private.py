@@ -1,0 +1,112 @@
+"""Every use of a name that torch keeps private, and may change in any release.
+
+torch's compiler takes seconds to import, so each function brings in the part that it needs.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils import _pytree as pytree
+
+__all__ = ["HigherOrderOperator", "OpOverload", "pytree"]
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def has_kernel(op: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table of them, which has those that are None too."""
+    return module._buffers  # type: ignore[no-any-return]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill their stretch of memory once, in any order of the axes."""
+    return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(tensor))
+
+
+def is_copy_on_write(tensor: torch.Tensor) -> bool:
+    return bool(torch._C._is_cow_tensor(tensor))
+
+
+def mark_copy_on_write(tensor: torch.Tensor) -> None:
+    torch._lazy_clone(tensor.detach())
+
+
+def map_with_shapes(function: Callable[[Any, Any], Any], examples: Any, dynamic_shapes: Any) -> Any:
+    """`function(example, its entry in dynamic_shapes)` for each example, matched as export matches them."""
+    from torch.export.dynamic_shapes import _tree_map_with_path
+
+    return _tree_map_with_path(lambda _, *pair: function(*pair), examples, dynamic_shapes, tree_name="inputs")
+
+
+def user_error() -> type[Exception]:
+    """What export raises for a `dynamic_shapes` that the model contradicts."""
+    return torch._dynamo.exc.UserError  # type: ignore[no-any-return]
+
+
+def sizes_of_one_stay_dynamic() -> contextlib.AbstractContextManager[None]:
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def traced_as(ops: Iterable[Any], function: Callable[..., Any]) -> Iterator[None]:
+    """Let `function` stand in for the way in which tracing takes these composite ops apart."""
+    keys = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
+    with contextlib.ExitStack() as stack:
+        for op in ops:
+            stack.callback(op._dispatch_cache.clear)
+            stack.callback(op.py_kernels.update, {key: op.py_kernels[key] for key in keys})
+            op.py_kernels.update(dict.fromkeys(keys, function))
+            op._dispatch_cache.clear()
+        yield
+
+
+@contextlib.contextmanager
+def plain_custom_ops() -> Iterator[None]:
+    """Trace a custom op that writes to its arguments as giving new values for them, and not for their bases."""
+    from torch._export import config as export_config
+    from torch._inductor import config as inductor_config
+
+    with (
+        inductor_config.patch(enable_auto_functionalized_v2=False),
+        export_config.patch(enable_auto_functionalized_v2_for_export=False),
+    ):
+        yield
+
+
+def through_aot_autograd(
+    graph: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[..., Any], rules: Mapping[Any, Any]
+) -> Callable[..., Any]:
+    """Hand `compiler` a functional graph. Like export, take apart only the composite ops that have one of `rules`."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch.export import exported_program
+
+    composite, others = exported_program._split_decomp_table_to_cia_and_python_decomp(dict(rules))
+    with exported_program._override_composite_implicit_decomp(composite), plain_custom_ops():
+        return aot_autograd(fw_compiler=compiler, decompositions=others)(graph, examples)  # type: ignore[no-any-return]
+
+
+def steady_inputs() -> set[int]:
+    """For such a compiler: the positions of the parameters and buffers that its graph does not change."""
+    facts = torch._guards.TracingContext.get().fw_metadata
+    return {*facts.static_input_indices} - {*facts.mutated_inp_runtime_indices}
+
+
+class TakesOneList:
+    """A compiled graph to which AOTAutograd passes the arguments as one list."""
+
+    _boxed_call = True

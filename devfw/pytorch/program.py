@@ -1,0 +1,151 @@
+"""Making a Program from exported methods."""
+
+import itertools
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from devfw.errors import Unsupported
+from devfw.ir.dtypes import Array
+from devfw.program import Argument, Method, Program, Ref, StateRef, WeightRef, walk
+from devfw.pytorch import private
+from devfw.pytorch.calls import ROOT, CallWriter, draws_random_numbers
+from devfw.pytorch.functional import functional, named_arguments
+from devfw.pytorch.signature import InputSizes, Sizes, is_variable, leaf_names, parameters_of, tree_of
+from devfw.pytorch.values import numpy_type, snapshot
+
+
+def _stored_tensor(exported: ExportedProgram, target: str) -> torch.Tensor:
+    tensor = exported.constants[target] if target in exported.constants else exported.state_dict[target]
+    if not isinstance(tensor, torch.Tensor):
+        raise Unsupported(f"{target} is a {type(tensor).__name__}, but a program holds only tensors")
+    return tensor
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied weights."""
+    if tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    return private.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _changed_tensors(exported: ExportedProgram) -> Iterator[torch.Tensor]:
+    for output in exported.graph_signature.output_specs:
+        if output.kind == OutputKind.USER_INPUT_MUTATION:
+            raise Unsupported(
+                f"the model changes its input {output.target!r} in place, but devfw never writes to inputs. "
+                "Clone the input in the model first, or keep the value in a buffer."
+            )
+        if output.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+            yield _stored_tensor(exported, output.target)
+
+
+class _Tensors:
+    """The tensors that the methods share, each under one name. One that any method changes is state."""
+
+    def __init__(self, methods: Mapping[str, ExportedProgram]) -> None:
+        self._changed = {_identity(tensor) for exported in methods.values() for tensor in _changed_tensors(exported)}
+        self._references: dict[Hashable, WeightRef | StateRef] = {}
+        self.by_name: dict[str, torch.Tensor] = {}
+
+    def reference(self, exported: ExportedProgram, target: str) -> WeightRef | StateRef:
+        tensor = _stored_tensor(exported, target)
+        identity = _identity(tensor)
+        if identity not in self._references:
+            plain = target.removeprefix(f"{ROOT}.")
+            candidates = itertools.chain([plain], (f"{plain}_{count}" for count in itertools.count(1)))
+            name = next(candidate for candidate in candidates if candidate not in self.by_name)
+            self.by_name[name] = tensor
+            self._references[identity] = StateRef(name) if identity in self._changed else WeightRef(name)
+        return self._references[identity]
+
+
+def traced_value(value: Any) -> Any:
+    return value.meta.get("val") if isinstance(value, torch.fx.Node) else value
+
+
+def _method(name: str, exported: ExportedProgram, tensors: _Tensors, minimums: Mapping[str, int]) -> Method:
+    signature, sizes = exported.graph_signature, Sizes(exported.range_constraints, minimums)
+    bound: list[Argument] = []
+    given: list[Any] = []
+    numbers = itertools.count()
+    for spec, node in zip(signature.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True):
+        if spec.kind == InputKind.USER_INPUT:
+            given.append(spec.arg.value if isinstance(spec.arg, ConstantArgument) else traced_value(node))
+            bound.append(Ref(next(numbers)) if is_variable(given[-1]) else given[-1])
+        else:
+            bound.append(None if spec.target is None else tensors.reference(exported, spec.target))
+    parameters, inputs = parameters_of(exported, given), list(filter(is_variable, given))
+    input_names = list(leaf_names(parameters))
+
+    writer = CallWriter(len(inputs), tensors.by_name)
+    InputSizes(writer, inputs, input_names).write_checks()
+    written = writer.write(exported.graph_module, bound)
+    returned, results, updates = [], [], {}
+    for spec, value, result in zip(signature.output_specs, exported.graph.output_node().args[0], written, strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            returned.append(spec.arg.value if isinstance(spec.arg, ConstantArgument) else traced_value(value))
+            results += [result] if is_variable(returned[-1]) else []
+        elif spec.target is not None:
+            state = _stored_tensor(exported, spec.target)
+            updates[tensors.reference(exported, spec.target).name] = _fitted(writer, result, traced_value(value), state)
+    returns = tree_of(exported.call_spec.out_spec, iter(returned))
+    output_names = [path if path[:1].isalpha() else f"out{index}" for index, path in enumerate(leaf_names(returns))]
+    return Method(
+        name,
+        inputs=tuple(map(sizes.spec, input_names, inputs)),
+        outputs=tuple(map(sizes.spec, output_names, filter(is_variable, returned))),
+        parameters=parameters,
+        returns=returns,
+        calls=walk.without_dead_calls(writer.calls, (*results, *updates.values())),
+        results=tuple(results),
+        updates=updates,
+    )
+
+
+def _fitted(writer: CallWriter, result: Argument, traced: torch.Tensor, state: torch.Tensor) -> Argument:
+    """torch leaves the cast and the broadcast of a final `copy_` to whoever writes the value back."""
+    if traced.dtype == state.dtype and tuple(map(str, traced.shape)) == tuple(map(str, state.shape)):
+        return result
+    empty = writer.call("aten.zeros.default", tuple(state.shape), numpy_type(state.dtype), None, None, None)
+    return writer.call("aten.copy.default", empty, result, False)
+
+
+def warn_of_training(traced: torch.fx.GraphModule) -> None:
+    found = set()
+    graphs = [module.graph for module in traced.modules() if isinstance(module, torch.fx.GraphModule)]
+    for node in itertools.chain.from_iterable(graph.nodes for graph in graphs):
+        if isinstance(node.target, private.OpOverload):
+            named = named_arguments(node)
+            if not {"train", "dropout_p"}.isdisjoint(named) and draws_random_numbers(node):
+                found.add("dropout")
+            if named.get("training") and named.get("running_mean") is not None:
+                found.add("batch norm")
+    if found:
+        warnings.warn(
+            f"the model has {' and '.join(sorted(found))} in training mode, and devfw is for inference. "
+            "Call .eval() on it first.",
+            stacklevel=5,
+        )
+
+
+def program_of(methods: Mapping[str, ExportedProgram], minimums: Mapping[str, int]) -> Program:
+    for exported in methods.values():
+        warn_of_training(exported.graph_module)
+    methods = {name: functional(exported) for name, exported in methods.items()}
+    tensors = _Tensors(methods)
+    written = {name: _method(name, exported, tensors, minimums) for name, exported in methods.items()}
+    used: list[Argument] = []
+    for method in written.values():
+        used += walk.leaves(walk.body(method))
+        used += map(StateRef, method.updates)
+
+    def copies(kind: type[WeightRef | StateRef]) -> dict[str, Array]:
+        names = {reference.name for reference in used if isinstance(reference, kind)}
+        return {name: snapshot(tensor) for name, tensor in tensors.by_name.items() if name in names}
+
+    return Program(written, copies(WeightRef), copies(StateRef))
