@@ -6,23 +6,29 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from devfw.errors import ProgramError, Unsupported
+from devfw.errors import InputError, ProgramError, Unsupported
 from devfw.frontends.pt2 import read_pt2
 from devfw.frontends.pte import container
 from devfw.frontends.pte.reader import read_pte
+from devfw.lowering.scope import host_reason
 from devfw.program import Path as PathName
-from devfw.program import Program, dfw
+from devfw.program import Program, dfw, walk
 from devfw.program.binary import open_file, path_of, require_length
+from devfw.support.wording import printable
 
 
 class Reader(NamedTuple):
-    """A format, which is known by the bytes `magic` at `offset`. `read` gets the path, its content and data files."""
+    """A format, which is known by the bytes `magic` at `offset`. `read` gets the path, its content and data files.
+
+    With `runs_code`, a file can make its reader run code.
+    """
 
     suffix: str
     offset: int
     magic: bytes
     read: Callable[[Path, memoryview, Sequence[Path]], Program]
     takes_data: bool = False
+    runs_code: bool = False
 
     def recognizes(self, content: memoryview) -> bool:
         return bytes(content[self.offset : self.offset + len(self.magic)]) == self.magic
@@ -31,7 +37,7 @@ class Reader(NamedTuple):
 READERS = (
     Reader(".pte", 4, container.IDENTIFIER, read_pte, takes_data=True),
     Reader(".dfw", 4, dfw.IDENTIFIER, lambda path, content, data: dfw.read(content)),
-    Reader(".pt2", 0, b"PK", lambda path, content, data: read_pt2(path)),
+    Reader(".pt2", 0, b"PK", lambda path, content, data: read_pt2(path), runs_code=True),
 )
 _OTHER_FORMATS = {
     ".onnx": "an ONNX model",
@@ -42,24 +48,50 @@ _OTHER_FORMATS = {
 _WHAT_TO_GIVE = "devfw reads .pte, .pt2 and .dfw files"
 
 
-def read_program(path: PathName, data: PathName | Sequence[PathName] | None = None) -> Program:
-    """The format is told by the file's content, whatever its name."""
+def read_program(path: PathName, data: PathName | Sequence[PathName] | None = None, *, trusted: bool = True) -> Program:
+    """The format is told by the file's content. Unless `trusted`, whatever could run code is refused."""
+    if not isinstance(trusted, bool):
+        raise InputError(f"trusted is True or False, not {trusted!r}")
     source = path_of(path)
     data_paths = [path_of(one) for one in (data if isinstance(data, list | tuple) else [data]) if one is not None]
     try:
-        return _read(source, data_paths)
+        return _read(source, data_paths, trusted)
     except (ProgramError, Unsupported) as error:
         raise type(error)(f"{source}: {error}") from error
 
 
-def _read(path: Path, data_paths: Sequence[Path]) -> Program:
+def _read(path: Path, data_paths: Sequence[Path], trusted: bool) -> Program:
     content = open_file(path)
     reader = next((reader for reader in READERS if reader.recognizes(content)), None)
     if reader is None:
         raise _refusal(path, content)
+    if reader.runs_code:
+        _allow_code(path, reader, trusted)
     if data_paths and not reader.takes_data:
         raise ProgramError("it holds its own weights: data= is only for the .ptd files of a .pte")
-    return reader.read(path, content, data_paths)
+    program = reader.read(path, content, data_paths)
+    if not trusted:
+        _refuse_calls_in_torch(program)
+    return program
+
+
+def _allow_code(path: Path, reader: Reader, trusted: bool) -> None:
+    danger = f"it is a zip archive, as a {reader.suffix} is, and the loader of those can be made to run code"
+    if not trusted:
+        raise Unsupported(f"{danger}, so a file that is not trusted must not be one. Ask for a .dfw or a .pte")
+    for safe in READERS:
+        if not safe.runs_code and path.name.lower().endswith(safe.suffix):
+            raise ProgramError(f"it is no {safe.suffix} file: {danger}. If you trust it, name it {reader.suffix}")
+
+
+def _refuse_calls_in_torch(program: Program) -> None:
+    """Such a call reaches any op that torch or a library has registered, with arguments of the file's choosing."""
+    calls = (call for method in program.methods.values() for call in walk.every_call(walk.body(method)))
+    if names := sorted({call.op.rpartition(":")[2] for call in calls if host_reason(call)}):
+        raise Unsupported(
+            f"it calls {printable(', '.join(names))}, which would run in torch, and a file that is not trusted may "
+            "not run code outside devfw"
+        )
 
 
 def _refusal(path: Path, content: memoryview) -> ProgramError | Unsupported:
