@@ -13,7 +13,7 @@ from devfw.support.wording import suggestion
 
 TYPE_PATTERN = r"[a-z][a-z0-9_-]*"
 _NAME = re.compile(rf"({TYPE_PATTERN})(?::([0-9]{{1,9}}))?", re.ASCII | re.IGNORECASE)
-_OTHER_GPU_NAMES = frozenset({"cuda", "gpu", "hip", "metal", "mps", "rocm", "xpu"})
+_OTHER_GPU_NAMES = frozenset({"gpu", "hip", "metal", "mps", "rocm", "xpu"})
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ from devfw import Device, Target
         ((Device("vulkan", 3),), "vulkan:3"),
         ((torch.device("cpu"),), "cpu:0"),
         ((torch.device("vulkan", 1),), "vulkan:1"),
+        (("cuda:0",), "cuda:0"),
+        ((torch.device("cuda"),), "cuda:0"),
     ],
 )
 def test_spellings(args, expected):
@@ -44,7 +46,7 @@ def test_refused(name):
         devfw.device(name)
 
 
-@pytest.mark.parametrize("name", ["vulcan:0", "cuda:0", torch.device("cuda")])
+@pytest.mark.parametrize("name", ["vulcan:0", "gpu:0", torch.device("mps")])
 def test_an_unknown_type_gets_a_suggestion(name):
     with pytest.raises(devfw.DeviceError, match="Did you mean 'vulkan'"):
         devfw.device(name)
@@ -53,7 +55,7 @@ def test_an_unknown_type_gets_a_suggestion(name):
 def test_importing_and_parsing_load_neither_torch_nor_a_plugin(python):
     finished = python("""
         import sys, devfw
-        devfw.device("vulkan:0"), devfw.compile, devfw.Target.from_json('{"device": "vulkan:0"}')
+        devfw.device("vulkan:0"), devfw.device("cuda:0"), devfw.compile, devfw.Target.from_json('{"device": "vulkan:0"}')
         print([name for name in sys.modules if name.startswith(("torch", "vulkan", "llvmlite", "devfw_"))])
     """)
     assert finished.stdout.strip() == "[]"
