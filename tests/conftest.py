@@ -1,4 +1,4 @@
-"""The `device` fixture, the `slow` marker, and an environment that the developer's own settings cannot reach."""
+"""The `device` fixture, the markers, and an environment that the developer's own settings cannot reach."""
 
 import os
 import subprocess
@@ -27,7 +27,16 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "against_reference: compares `device` with the reference, so never runs on it")
+
+
+def _compares_the_reference_with_itself(item):
+    return item.get_closest_marker("against_reference") and item.callspec.params["device"].startswith("reference")
+
+
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if not _compares_the_reference_with_itself(item)]
     if not config.getoption("--slow"):
         for item in items:
             if item.get_closest_marker("slow"):

@@ -9,13 +9,20 @@ from devfw.testing.cases import CASES
 
 def must_run(device, name):
     """A GPU may decline float64. Nothing else may be declined."""
-    if not device.startswith("vulkan") or name not in CASES:
+    if not device.startswith("vulkan"):
         return True
     graph, _ = CASES[name].make()
     return all(node.dtype != dtypes.FLOAT64 for node in graph.nodes)
 
 
-@pytest.mark.parametrize("name", testing.names())
+@pytest.mark.parametrize("name", [name for name in testing.names() if name not in CASES])
+def test_the_contract(device, name):
+    result = testing.check(device, name)
+    assert (result.outcome, result.detail) == ("passed", "")
+
+
+@pytest.mark.against_reference
+@pytest.mark.parametrize("name", CASES)
 def test_conformance(device, name):
     result = testing.check(device, name)
     assert result.outcome != "failed", result.detail
