@@ -73,8 +73,10 @@ class Backend:
 
     def objection(self, node: Node, target: Target, options: object) -> str | None:
         """Why the backend does not run `node`, or None if it does."""
-        if (since := opset.SINCE[node.op]) > self.opset_version:
-            return f"{node.op} came with op set {since}, and the plugin was written for op set {self.opset_version}"
+        if self.opset_version < max(opset.VERSION, opset.SINCE[node.op]):
+            since, novelty = opset.since(node)
+            if since > self.opset_version:
+                return f"{novelty} came with op set {since}, and the plugin was written for op set {self.opset_version}"
         answer = self.call("supports", node=node, target=target, options=options) if self.has("supports") else True
         if isinstance(answer, str) and answer:
             return answer

@@ -3,6 +3,6 @@
 from devfw.ir import dtypes, ops, opset
 from devfw.ir.graph import Graph
 from devfw.ir.interpreter import evaluate
-from devfw.ir.node import Constant, Node
+from devfw.ir.node import Constant, Node, Scalar, Shape
 
-__all__ = ["Constant", "Graph", "Node", "dtypes", "evaluate", "ops", "opset"]
+__all__ = ["Constant", "Graph", "Node", "Scalar", "Shape", "dtypes", "evaluate", "ops", "opset"]

@@ -1,6 +1,9 @@
 """The closed set of ops. `devfw.ir.ops` documents each one, and `devfw.ir.meaning` defines it in numpy."""
 
-from devfw.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from collections.abc import Container, Iterator, Mapping
+
+from devfw.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
+from devfw.ir.node import Node
 
 VERSION = 1
 
@@ -31,5 +34,61 @@ MOVES = frozenset({"concat", "pad", "gather", "gather_elements", "scatter"})
 ROW_OPS = frozenset({"reduce", "scan", "argsort", "softmax", "norm"})
 HEAVY = frozenset({"matmul", "conv", "pool", "attention"})
 
-# The version of the set in which each op arrived. A plugin is never given an op newer than itself.
+# The version of the set in which each op arrived. A plugin is never given a node that is newer than itself.
 SINCE = dict.fromkeys(("input", "constant", *POINTWISE, *VIEWS, *MOVES, *ROW_OPS, *HEAVY), 1)
+
+# Likewise for what a node may hold. What is not listed is as new as `VERSION`, so an omission reaches no older plugin.
+# A node leaves out a new attribute where it has no effect. An attribute that names a choice is listed with each choice.
+_STORED = _NUMBER | {BOOL, UINT8, INT8, INT16, FLOAT16, BFLOAT16}
+_SLIDING = ("stride", "padding", "dilation")
+_ATTRIBUTES = {
+    1: {
+        "permute": ("axes",),
+        "slice": ("axis", "start", "step"),
+        "pad": ("widths", "value"),
+        **dict.fromkeys(("concat", "gather", "gather_elements"), ("axis",)),
+        "scatter": ("axis", "unique", *(f"combine={way}" for way in ("replace", "add", "mul", "maximum", "minimum"))),
+        "reduce": tuple(f"kind={kind}" for kind in ("sum", "prod", "max", "min", "argmax", "argmin")),
+        "scan": tuple(f"kind={kind}" for kind in ("sum", "prod", "max", "min")),
+        "argsort": ("descending",),
+        "softmax": ("log",),
+        "norm": ("eps", "center"),
+        "conv": (*_SLIDING, "groups"),
+        "pool": (*_SLIDING, "window", "kind=max", "kind=sum", "kind=argmax"),
+        "attention": ("scale", "softcap", "extras=mask", "extras=limit"),
+    }
+}
+_TYPES = {
+    1: {
+        **{op: types | {BOOL} if op in PREDICATES else types for op, types in (UNARY | BINARY).items()},
+        **dict.fromkeys(("cast", *VIEWS, *MOVES), _STORED),
+        "where": _NUMBER | {BOOL},
+        **dict.fromkeys(("reduce", "scan", "argsort", "pool"), _NUMBER),
+        **dict.fromkeys(("softmax", "norm"), _FLOAT),
+        **dict.fromkeys(("matmul", "conv"), _STORED - {BOOL}),
+        "attention": _FLOAT | {FLOAT16, BFLOAT16, INT32},
+    }
+}
+
+
+def since(node: Node) -> tuple[int, str]:
+    """The first version of the set that has all that `node` uses, and the newest of those things."""
+    found = [(SINCE[node.op], node.op)]
+    for name in _attribute_names(node):
+        found.append((_arrival(_ATTRIBUTES, node.op, name), f"{node.op} with {name}"))
+    for dtype in {x.dtype for x in (node, *node.inputs)}:
+        found.append((_arrival(_TYPES, node.op, dtype), f"{node.op} on {dtype}"))
+    return max(found, key=lambda entry: entry[0])
+
+
+def _attribute_names(node: Node) -> Iterator[str]:
+    for name, value in node.attrs.items():
+        items = value if isinstance(value, tuple) else (value,)
+        if all(isinstance(item, str) for item in items):
+            yield from (f"{name}={item}" for item in items)
+        else:
+            yield name
+
+
+def _arrival(tables: Mapping[int, Mapping[str, Container[object]]], op: str, feature: object) -> int:
+    return min((version for version, table in tables.items() if feature in table.get(op, ())), default=VERSION)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from devfw.errors import Unsupported
 from devfw.ir import Constant, Graph, Node, evaluate, ops
 from devfw.runtime import partition, tensors
+from devfw.runtime.declined import opened, spelled_out_for
 from devfw.runtime.fallbacks import Fallback, refusal, summary
 from devfw.runtime.handle import Handle
 from devfw.runtime.placement import Placement, Site
@@ -33,7 +34,7 @@ class Plan:
     """
 
     def __init__(self, graph: Graph, pieces: Sequence[str], placement: Placement) -> None:
-        builder = _Builder(graph, pieces, placement)
+        builder = _Builder(spelled_out_for(placement.site, graph), pieces, placement)
         self.steps, self.fallbacks = builder.steps, builder.fallbacks
         try:
             builder.add_steps()
@@ -141,7 +142,7 @@ class _Builder:
         outputs = [node for node in group.nodes if node in wanted or not members.issuperset(self._graph.users[node])]
         positions = {node: position for position, node in enumerate(inputs)}
         state = {name: (positions[self._old[name]], position) for position, name in enumerate(kept, len(outputs))}
-        handle = Handle(group.site, partition.subgraph(group.nodes, inputs, [*outputs, *kept.values()], state))
+        handle = opened(group.site, partition.subgraph(group.nodes, inputs, [*outputs, *kept.values()], state))
 
         self._slots.update({node: self._new_slot() for node in outputs})
         self._kept.update({name: self._new_slot() for name in kept})
