@@ -16,6 +16,7 @@ from devfw.ir import Graph
 from devfw.runtime import tensors
 from devfw.runtime.placement import Site
 from devfw.store import DeviceTensor
+from devfw.support import debug
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ class Handle:
 
     def __init__(self, site: Site, graph: Graph) -> None:
         self.site, self.graph = site, graph
+        debug.show(debug.RESULTS, f"graph for {site.target.device}", graph)
         self.raw = site.backend.call("init", graph=graph, target=site.target, options=site.options, store=site.store)
         self._finalizer = weakref.finalize(self, _destroy, site.backend, self.raw, os.getpid())
         self._finalizer.atexit = False  # The session does it then, under its lock.

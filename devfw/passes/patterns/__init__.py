@@ -3,21 +3,32 @@
 The patterns compare nodes by identity, so equal subexpressions must have been merged before.
 """
 
+from collections.abc import Callable, Collection
+
 from devfw.ir import Graph, Node, ops
 from devfw.passes.patterns import attention, embeddings, limits, rotary, rows
 
+NAMES = ("softmax", "norm", "attention", "limits", "rotary", "embeddings")
 
-def recognize(graph: Graph) -> Graph:
+
+def recognize(graph: Graph, skipped: Collection[str] = ()) -> Graph:
     outputs = set(graph.outputs)
     shared: set[Node] = set()  # The new nodes that more than one reader needs.
+    # Each gives what may stand for a node, or None.
+    every: tuple[Callable[[Node], Node | None], ...] = (
+        rows.softmax,
+        rows.norm,
+        lambda node: attention.recognized(node, shared),
+        limits.limited,
+        rotary.half_turn,
+        embeddings.packed_rows,
+    )
+    patterns = [pattern for name, pattern in zip(NAMES, every, strict=True) if name not in skipped]
 
     def rule(old: Node, inputs: tuple[Node, ...]) -> Node:
         node = ops.rebuild(old, inputs)
-        for whole in (rows.softmax(node), rows.norm(node), attention.recognized(node, shared)):
-            if whole is not None:
-                node = whole
-        for cheaper in (limits.limited, rotary.half_turn, embeddings.packed_rows):
-            node = node if (found := cheaper(node)) is None else found
+        for pattern in patterns:
+            node = node if (found := pattern(node)) is None else found
         if len(graph.users[old]) + (old in outputs) > 1:
             shared.add(node)
         return node
