@@ -3,12 +3,13 @@
 The first four hooks are required. A hook declares only the arguments that it wants, by these names.
 
 A plugin may state what it was written for, in two attributes that both default to 1. One whose `INTERFACE_VERSION` is
-not devfw's is refused. One whose `OPSET_VERSION` is behind `devfw.ir.opset.VERSION` is never given the newer ops.
+not devfw's is refused. One whose `OPSET_VERSION` is behind `devfw.ir.opset.VERSION` is never given a newer op,
+attribute or type.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pluggy
@@ -38,6 +39,8 @@ def is_available() -> bool:
 def init(graph: Graph, target: Target, options: Any, store: Store) -> object:
     """Do all the slow work for one static graph, and return a handle. Raise `devfw.Unsupported` to decline it.
 
+    A declined graph comes once more, with its fused ops spelled out, before it falls back.
+
     `options` is an instance of the class from `options_model`, or None. `store` is shared by the handles of one model
     on this device.
     """
@@ -65,7 +68,10 @@ def targets() -> Sequence[Target]:
 
 @hookspec(firstresult=True)
 def supports(node: Node, target: Target, options: Any) -> bool | str:
-    """True, or the reason why `node` must run elsewhere. Never asked of inputs and constants. Default: True."""
+    """True, or the reason why `node` must run elsewhere. Never asked of inputs and constants. Default: True.
+
+    In the place of a fused op that it declines, a backend is offered the op's decomposition.
+    """
 
 
 @hookspec(firstresult=True)
@@ -95,3 +101,15 @@ def tune(handle: Any, inputs: Sequence[Array], report: Callable[[int, int], None
 
     Call `report(done, total)` along the way. Default: there is nothing to tune.
     """
+
+
+class Finding(NamedTuple):
+    """What is wrong, and what to do about it on each system, such as "Linux"."""
+
+    title: str
+    remedies: Mapping[str, str]
+
+
+@hookspec(firstresult=True)
+def diagnose() -> Iterable[Finding]:
+    """Say why the backend has no device here, or a slow one, for `devfw doctor`. It runs in a process of its own."""

@@ -15,8 +15,8 @@ import typer
 import devfw
 from devfw import cache
 from devfw.backends import registry
-from devfw.cli import remedies
 from devfw.support import progress
+from devfw.support.parallel import parallel_map
 from devfw.support.wording import printable
 from devfw.target import Target
 
@@ -31,9 +31,7 @@ def doctor() -> None:
     report = _survey()
     targets = [Target(entry["device"], entry["attrs"]) for entry in report["devices"]]
     is_sound = [_show_backends(report["backends"]), _show_choice(report), _show_self_tests(targets)]
-    vulkan = next((entry for entry in report["backends"] if entry["name"] == "vulkan"), None)
-    for finding in remedies.for_vulkan(vulkan["reason"], targets) if vulkan else ():
-        _say(f"\n{finding.title}", *(f"  {system}: {remedy}" for system, remedy in finding.remedies.items()))
+    _show_findings([entry["name"] for entry in report["backends"] if entry["state"] in ("available", "unavailable")])
     if not all(is_sound):
         raise typer.Exit(1)
 
@@ -116,3 +114,11 @@ def _show_self_tests(targets: list[Target]) -> bool:
             _say(f"  {target}: failed", *(f"    {line}" for line in failures or [failure]))
             _say(f"    Update its driver or plugin. `python -m devfw.testing {target.device}` runs every check.")
     return not failed
+
+
+def _show_findings(backends: list[str]) -> None:
+    answers = parallel_map(lambda name: _in_child("devfw.cli.findings", name), backends)
+    for name, (status, output, failure) in zip(backends, answers, strict=True):
+        unable: list[Any] = [(f"The backend {name} failed in diagnose: {failure}", {})]
+        for title, remedies in json.loads(output.splitlines()[-1]) if status == 0 else unable:
+            _say(f"\n{title}", *(f"  {system}: {remedy}" for system, remedy in remedies.items()))

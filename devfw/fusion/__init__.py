@@ -4,10 +4,12 @@ from devfw.fusion.build import Builder
 from devfw.fusion.columns import sum_single_columns
 from devfw.fusion.kernel import Buffer, Expr, Kernel, Place, Policy, Schedule, Write, load, places, reindex, walk
 from devfw.fusion.layout import Layout
+from devfw.fusion.listing import Listing
 from devfw.fusion.memory import Arena, plan_memory
 from devfw.fusion.merge import Merger
 from devfw.fusion.weights import Quantized, quantized
 from devfw.ir import Graph
+from devfw.support import debug
 
 __all__ = [
     "Arena",
@@ -38,4 +40,6 @@ def schedule(graph: Graph, policy: Policy) -> Schedule:
     levels: list[list[Kernel]] = [[] for _ in range(max(level_of.values(), default=-1) + 1)]
     for kernel, level in level_of.items():
         levels[level].append(kernel)
-    return Schedule([level for level in levels if level], built.inputs, built.outputs, built.state)
+    fused = Schedule([level for level in levels if level], built.inputs, built.outputs, built.state)
+    debug.show(debug.RESULTS, "kernels after fusion", Listing(fused))
+    return fused

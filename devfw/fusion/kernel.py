@@ -136,12 +136,22 @@ class Kernel:
     @property
     def flops(self) -> int:
         """The multiplications and additions of a product, counted as if done the plain way."""
-        if self.anchor is None or not self.op.endswith(("matmul", "conv", "attention")):
+        if self.anchor is None or self.op not in ("matmul", "conv", "attention"):
             return 0
         first, second = self.anchor.inputs[:2]
         if self.op == "attention":
             return 2 * (first.size + self.size) * second.shape[2]
         return 2 * self.size * (second.size // second.shape[0] if self.op == "conv" else first.shape[-1])
+
+    def traffic(self, buffers: Iterable[Buffer] | None = None) -> int:
+        """The bytes that cross memory if each of `buffers` does once, as far as it is used. By default, its own."""
+        used = {
+            place.buffer: place.layout.size for place in (*(w.place for w in self.writes), *places(self.expressions()))
+        }
+        if self.op == "scatter":
+            used[self.writes[0].place.buffer] = self.size
+        counted = used if buffers is None else buffers
+        return sum(min(buffer.size, used.get(buffer, buffer.size)) * buffer.dtype.itemsize for buffer in counted)
 
     def expressions(self) -> list[Expr]:
         return walk([*self.operands, *(write.value for write in self.writes)])

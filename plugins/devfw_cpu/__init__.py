@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import pydantic
 
 import devfw
-from devfw.hookspecs import KernelTime
+from devfw import DeviceTensor, Store
 from devfw.ir import Graph
 from devfw.ir.dtypes import Array
-from devfw.store import DeviceTensor, Store
 
 if TYPE_CHECKING:
+    from devfw.kit import KernelTime
     from devfw_cpu.plan import Plan
 
 INTERFACE_VERSION = 1

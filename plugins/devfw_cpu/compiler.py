@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import NamedTuple
 
-from devfw.fusion import Buffer, Expr, Kernel, Policy, Write
 from devfw.ir import Constant, Node, opset
 from devfw.ir.dtypes import DType
+from devfw.kit import Buffer, Expr, Kernel, Policy, Write
 from devfw_cpu.codegen import jit
 from devfw_cpu.host import Machine
 from devfw_cpu.kernels import attention, conv, maps, matmul, rows, sorting, windows

@@ -7,16 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from devfw.ir.dtypes import UINT8, Array, DType
+from devfw.kit import ceil_div
 
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 32 << 20
 
 Empty = Callable[[tuple[int, ...], DType], Array]
-
-
-def ceil_div(count: int, unit: int) -> int:
-    return -(-count // unit)
 
 
 def round_up(count: int, unit: int) -> int:

@@ -6,18 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from devfw import fusion
-from devfw.backends.names import Device
-from devfw.errors import index_out_of_range
-from devfw.fusion import Buffer, Kernel
+from devfw import Device, DeviceTensor, Store, kit
 from devfw.ir import Constant, Graph
 from devfw.ir.dtypes import INT64, UINT8, Array
-from devfw.store import DeviceTensor, Store
+from devfw.kit import Buffer, Kernel
 from devfw_cpu import memory, weights
 from devfw_cpu.codegen.jit import Routine
 from devfw_cpu.compiler import CompiledStep, CpuPolicy, buffers_of, compile_kernel
 from devfw_cpu.host import Machine
-from devfw_cpu.kernels.step import Address, Fault, FaultCell, Packing, Parameter
+from devfw_cpu.kernels.step import Address, FaultCell, Packing, Parameter
 from devfw_cpu.pool import Call, Job
 from devfw_cpu.rewrites import fold_scale
 
@@ -53,17 +50,11 @@ def _state_last(levels: list[list[Kernel]]) -> list[list[Kernel]]:
     return [*([kernel for kernel in level if not commits(kernel)] for level in levels), commits_last]
 
 
-def _phases(levels: list[list[Kernel]], machine: Machine) -> list[list[Placed]]:
-    """A level's kernels run side by side: all their first steps, then all their second steps."""
-    phases = []
-    for level in levels:
-        chains = []
-        for kernel in map(fold_scale, level):
-            compiled = compile_kernel(kernel, machine)
-            buffers = buffers_of(kernel) + [Buffer("temporary", *workspace) for workspace in compiled.workspaces]
-            chains.append([Placed(step, buffers, kernel) for step in compiled.steps])
-        phases += [[placed for placed in phase if placed] for phase in itertools.zip_longest(*chains)]
-    return phases
+def _placed(kernel: Kernel, machine: Machine) -> list[Placed]:
+    kernel = fold_scale(kernel)
+    compiled = compile_kernel(kernel, machine)
+    buffers = buffers_of(kernel) + [Buffer("temporary", *workspace) for workspace in compiled.workspaces]
+    return [Placed(step, buffers, kernel) for step in compiled.steps]
 
 
 def _constants(phases: list[list[Placed]]) -> Iterator[tuple[Constant, Packing | None]]:
@@ -75,15 +66,15 @@ def _constants(phases: list[list[Placed]]) -> Iterator[tuple[Constant, Packing |
 
 class Plan:
     def __init__(self, graph: Graph, machine: Machine, device: Device, store: Store, *, fuse: bool) -> None:
-        schedule = fusion.schedule(fusion.sum_single_columns(graph), CpuPolicy(fusion=fuse))
+        schedule = kit.schedule(kit.sum_single_columns(graph), CpuPolicy(fusion=fuse))
         self._device = device
         self._inputs, self._outputs = schedule.inputs, list(zip(schedule.outputs, graph.outputs, strict=True))
-        self.phases = _phases(_state_last(schedule.levels), machine)
+        self.phases = kit.stages(_state_last(schedule.levels), lambda kernel: _placed(kernel, machine))
         used = [[buffer for placed in phase for buffer in placed.buffers] for phase in self.phases]
-        self._arena = fusion.plan_memory(used, memory.CACHE_LINE)
+        self._arena = kit.plan_memory(used, memory.CACHE_LINE)
         self._memory = memory.allocate(self._arena.size)
         self.weights = weights.prepare(_constants(self.phases), store, machine.threads)
-        self._faults: list[Fault] = []
+        self._faults = kit.IndexFaults()
         external = dict.fromkeys(schedule.inputs + schedule.outputs)
         self._external = {buffer: number for number, buffer in enumerate(external)}
         self._link(machine.threads)
@@ -117,9 +108,8 @@ class Plan:
             return self._address(buffers[parameter.slot], parameter.packing) + parameter.offset
         if isinstance(parameter, Routine):
             return parameter.address
-        if isinstance(parameter, Fault):
-            self._faults.append(parameter)
-            return len(self._faults)
+        if isinstance(parameter, kit.IndexCheck):
+            return self._faults.number(parameter)
         return self.job.fault_address if isinstance(parameter, FaultCell) else memory.address_of(parameter)
 
     def _address(self, buffer: Buffer, packing: Packing | None) -> int:
@@ -146,5 +136,5 @@ class Plan:
         )
         self._parameters[self._patched] = addresses[self._patch_sources] + self._patch_offsets
         if fault := self.job.run():
-            raise index_out_of_range(*self._faults[fault - 1])
+            raise self._faults.error(fault)
         return [values[buffer] for buffer, _ in self._outputs]

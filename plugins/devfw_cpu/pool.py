@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from devfw.ir.dtypes import INT32, INT64, Array
+from devfw.kit import ceil_div
 from devfw_cpu import MAX_THREADS, isa, memory
 from devfw_cpu.codegen import jit
 from devfw_cpu.codegen.function import Function
@@ -56,7 +57,7 @@ class Job:
         )
         steps, earlier = [], 0
         for phase in phases:
-            steps += [(*call, memory.ceil_div(call.tasks, self.threads), earlier) for call in phase]
+            steps += [(*call, ceil_div(call.tasks, self.threads), earlier) for call in phase]
             earlier += sum(call.tasks for call in phase)
         steps.append((0, 0, 0, 0, earlier))  # Waits for the last phase.
         stride = memory.round_up(len(steps), _LINE)

@@ -4,9 +4,8 @@ import statistics
 import time
 from collections.abc import Sequence
 
-from devfw.fusion import Kernel, places
-from devfw.hookspecs import KernelTime
 from devfw.ir.dtypes import Array
+from devfw.kit import Kernel, KernelTime
 from devfw_cpu.plan import Plan
 from devfw_cpu.pool import Call, Job
 
@@ -36,7 +35,5 @@ def profile(plan: Plan, inputs: Sequence[Array]) -> list[KernelTime]:
 
 def _entry(kernel: Kernel, seconds: float) -> KernelTime:
     operands = [] if kernel.anchor is None else [str(list(x.shape)) for x in kernel.anchor.inputs[:2]]
-    touched = {*places(kernel.expressions()), *(write.place for write in kernel.writes)}
-    nbytes = sum(min(layout.size, buffer.size) * buffer.dtype.itemsize for buffer, layout in touched)
     detail = " ".join(operands) or f"{kernel.size} elements"
-    return KernelTime(kernel.op, seconds, tuple(kernel.sources()), kernel.flops, nbytes, detail)
+    return KernelTime(kernel.op, seconds, tuple(kernel.sources()), kernel.flops, kernel.traffic(), detail)

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from devfw.fusion import Buffer, Expr, Kernel, Layout, load, quantized, walk
 from devfw.ir import Constant, Node, ops
 from devfw.ir.dtypes import FLOAT32
+from devfw.kit import Buffer, Expr, Kernel, Layout, load, quantized, walk
 
 
 def _channel_scale(factor: Expr, anchor: Node) -> Constant | None:

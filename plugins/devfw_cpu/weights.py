@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from devfw import Store
 from devfw.ir import Constant
 from devfw.ir.dtypes import Array
-from devfw.store import Store
-from devfw.support.parallel import parallel_map
+from devfw.kit import parallel_map
 from devfw_cpu.kernels.step import Packing
 from devfw_cpu.memory import Slabs
 

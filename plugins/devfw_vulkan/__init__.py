@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import devfw
-from devfw.hookspecs import KernelTime
 from devfw.ir import Graph, Node
 
 if TYPE_CHECKING:
+    from devfw.kit import Finding, KernelTime
     from devfw_vulkan.options import Options
     from devfw_vulkan.plan import Plan, Tensor
 
@@ -73,3 +73,13 @@ def tune(handle: Plan, inputs: Sequence[Tensor], report: Callable[[int, int], No
     from devfw_vulkan import tuning
 
     tuning.tune(handle, inputs, report)
+
+
+@devfw.hookimpl
+def diagnose() -> list[Finding]:
+    from devfw_vulkan.remedies import findings
+
+    try:
+        return list(findings(targets()))
+    except devfw.Error as error:
+        return list(findings([], error))

@@ -6,8 +6,8 @@ import struct
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from devfw.fusion import Buffer
 from devfw.ir.dtypes import INT32, UINT8
+from devfw.kit import Buffer, IndexCheck
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.linker import FIRST_CALL, Call, Operand, Shader, Value
 
@@ -22,22 +22,12 @@ class AddressWord(NamedTuple):
     shift: int
 
 
-class Check(NamedTuple):
-    """Stands for the number that the plan gives this index check."""
-
-    source: str
-    size: int
-
-
-Word = int | AddressWord | Check
+Check = IndexCheck
+Word = int | AddressWord | IndexCheck
 
 
 def float_bits(value: float) -> int:
     return int(struct.unpack("I", struct.pack("f", value))[0])
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def power_of_two(at_least: int) -> int:
@@ -137,7 +127,7 @@ class Hook:
     def _pair(self, slot: int) -> Value:
         return self.call("pair", self._parameter(slot), self._parameter(slot + 1))
 
-    def number(self, key: Hashable, value: int | Check) -> Value:
+    def number(self, key: Hashable, value: int | IndexCheck) -> Value:
         return self._parameter(self._launch.slot(key, value & 0xFFFFFFFF if isinstance(value, int) else value))
 
     def divisor(self, key: Hashable, value: int) -> Value:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from devfw import Device, OutOfMemory, Store, Unsupported
-from devfw.fusion import Buffer, Schedule, plan_memory
 from devfw.ir import Constant, Graph
 from devfw.ir.dtypes import Array
+from devfw.kit import Buffer, Schedule, plan_memory
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.driver.device import LogicalDevice
 from devfw_vulkan.driver.memory import ALIGNMENT, Allocation, Memory, Region, allocate

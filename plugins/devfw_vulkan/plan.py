@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from devfw import Device, DeviceTensor, Store
-from devfw.errors import index_out_of_range
-from devfw.fusion import Buffer, Schedule
 from devfw.ir import Graph, Node
 from devfw.ir.dtypes import Array
+from devfw.kit import Buffer, Schedule
 from devfw_vulkan import steps
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.context import Context, refuse_if_forked
@@ -132,7 +131,7 @@ class Plan:
         self._device.physical.instance.raise_complaints()
         if code := self._fault[0]:
             self._clear_fault()
-            raise index_out_of_range(*self.recorder.checks[code - 1])
+            raise self.recorder.faults.error(code)
         return [
             kept.get(position) or (own if isinstance(own, VulkanTensor) else own.copy())
             for position, own in enumerate(self._outputs)

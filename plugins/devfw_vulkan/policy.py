@@ -3,8 +3,8 @@
 Any hook can read any expression, so this is about speed alone: a heavy kernel reads each element many times.
 """
 
-from devfw.fusion import Expr, Policy, walk
 from devfw.ir import Node
+from devfw.kit import Expr, Policy, walk
 from devfw_vulkan.kernels import matvec
 from devfw_vulkan.kernels.operands import is_vectorized, transposed
 

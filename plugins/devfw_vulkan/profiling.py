@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from devfw.hookspecs import KernelTime
+from devfw.kit import KernelTime
 from devfw_vulkan.driver.commands import SHADER, Commands, Stream
 from devfw_vulkan.driver.timestamps import Timestamps
 from devfw_vulkan.plan import Plan, Tensor
@@ -48,9 +48,7 @@ def warm_up_seconds(plan: Plan) -> float:
 
 def profile(plan: Plan, inputs: Sequence[Tensor]) -> list[KernelTime]:
     return [
-        KernelTime(
-            step.launch.name, seconds, tuple(step.kernel.sources()), step.kernel.flops, step.nbytes, _detail(step)
-        )
+        KernelTime(step.launch.name, seconds, tuple(step.kernel.sources()), step.flops, step.nbytes, _detail(step))
         for step, seconds in time_steps(plan, inputs, 2 * warm_up_seconds(plan))
     ]
 

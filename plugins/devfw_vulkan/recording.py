@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from devfw.kit import IndexCheck, IndexFaults, ceil_div
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.context import Context
 from devfw_vulkan.driver.commands import SHADER, Commands, Stream
 from devfw_vulkan.driver.memory import Memory
 from devfw_vulkan.driver.transfer import upload
-from devfw_vulkan.launch import AddressWord, Check, Launch, Word, ceil_div
+from devfw_vulkan.launch import AddressWord, Launch, Word
 from devfw_vulkan.placement import Placement
 from devfw_vulkan.steps import Stage, Step
 
@@ -25,7 +26,7 @@ class Recorder:
     def __init__(self, context: Context, limits: Capabilities, placement: Placement, stages: Sequence[Stage]) -> None:
         self._context, self._limits, self._placement, self._stages = context, limits, placement, stages
         self._budget = WORK_PER_UNIT * limits.units
-        self.checks: list[Check] = []  # A shader reports one by its position here, plus 1.
+        self.faults = IndexFaults()
         launches = [step.launch for stage in stages for step in stage]
         self._words = {launch: [self._resolve(word) for word in launch.words] for launch in launches}
         self._spill([launch for launch in launches if len(launch.words) > limits.push_words - 2])
@@ -33,9 +34,8 @@ class Recorder:
     def _resolve(self, word: Word) -> int:
         if isinstance(word, AddressWord):
             return self._placement.regions[word.buffer].address >> word.shift & 0xFFFFFFFF
-        if isinstance(word, Check):
-            self.checks.append(word)
-            return len(self.checks)
+        if isinstance(word, IndexCheck):
+            return self.faults.number(word)
         return word
 
     def _spill(self, launches: Sequence[Launch]) -> None:
@@ -50,7 +50,7 @@ class Recorder:
         """Record `step`, in new batches as the last fills. Takes and gives the work `spent` in the last batch."""
         pipelines, words = self._context.pipelines, self._words[step.launch]
         padding = [0] * (self._limits.push_words - len(words))
-        groups, work = step.launch.groups, max(1, step.kernel.flops + 10 * (step.nbytes + step.launch.rereads))
+        groups, work = step.launch.groups, max(1, step.flops + 10 * (step.nbytes + step.launch.rereads))
         size = min(self._limits.workgroups, ceil_div(groups, math.ceil(work / self._budget)))
         for first in range(0, groups, size):
             count = min(size, groups - first)

@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
 
-from devfw.backends.selection import is_software
-from devfw.target import Target
-
-
-@dataclass(frozen=True)
-class Finding:
-    title: str
-    remedies: Mapping[str, str]
-
+from devfw import Error, Target
+from devfw.kit import Finding
+from devfw_vulkan.absence import NoDriver, NoLoader, TooOld
 
 _NO_LOADER = Finding(
     "No Vulkan loader is installed.",
@@ -33,7 +26,7 @@ _NO_DRIVER = Finding(
         "macOS": "run `brew install molten-vk`.",
     },
 )
-_SOFTWARE_ONLY = replace(_NO_DRIVER, title="Vulkan has a software driver only, so devfw prefers the cpu backend.")
+_SOFTWARE_ONLY = _NO_DRIVER._replace(title="Vulkan has a software driver only, so devfw prefers the cpu backend.")
 _TOO_OLD = Finding(
     "The Vulkan driver or loader is too old, or is missing a feature that devfw needs.",
     {
@@ -46,20 +39,20 @@ _CONTAINER = Finding(
     "This container has NVIDIA's runtime without the graphics capability, which Vulkan needs.",
     {"Any system": "start it with `--gpus all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility,graphics`."},
 )
-# The Vulkan backend words each cause with one of these phrases.
-_CAUSES = {"no Vulkan loader": _NO_LOADER, "no Vulkan driver": _NO_DRIVER, "too old": _TOO_OLD, "lacks the": _TOO_OLD}
+_CAUSES = {NoLoader: _NO_LOADER, NoDriver: _NO_DRIVER, TooOld: _TOO_OLD}
 _FAST_FEATURES = {"supports_float16": "float16", "cooperative_matrix_shapes": "cooperative matrices"}
 _DRIVER_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES", "VK_LOADER_DRIVERS_SELECT", "VK_LOADER_DRIVERS_DISABLE")
 
 
-def for_vulkan(reason: str, targets: Sequence[Target]) -> Iterator[Finding]:
-    """`reason` is why the Vulkan backend is unavailable, if it is."""
-    drivers = [target for target in targets if target.kind == "vulkan"]
-    gpus = [target for target in drivers if not is_software(target)]
+def findings(drivers: Sequence[Target], absence: Error | None = None) -> Iterator[Finding]:
+    """`absence` is why there are no `drivers`, if so."""
+    gpus = [target for target in drivers if target.attrs["device_type"] != "software"]
     for gpu in gpus:
         if missing := [name for key, name in _FAST_FEATURES.items() if not gpu.attrs.get(key)]:
-            yield replace(_TOO_OLD, title=f"{gpu} works, but is missing {' and '.join(missing)}, which make fp16 fast.")
-    causes = [_SOFTWARE_ONLY] if drivers else [finding for phrase, finding in _CAUSES.items() if phrase in reason]
+            yield _TOO_OLD._replace(title=f"{gpu} works, but is missing {' and '.join(missing)}, which make fp16 fast.")
+    causes = (
+        [_SOFTWARE_ONLY] if drivers else [finding for kind, finding in _CAUSES.items() if isinstance(absence, kind)]
+    )
     if gpus or not causes:
         return
     yield causes[0]

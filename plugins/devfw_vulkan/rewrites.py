@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from devfw.fusion import sum_single_columns
 from devfw.ir import Graph, Node, dtypes, ops
-from devfw.ir.ops.basic import make
+from devfw.kit import decomposed, sum_single_columns
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.kernels import attention, matvec, rows
 
@@ -26,13 +25,14 @@ def legalize(graph: Graph, device: Capabilities, *, fuse: bool) -> Graph:
             return _reduce(inputs[0], node.attrs["kind"])
         if node.op == "scan" and node.shape[-1] > _LONG_ROW:
             return _scan(inputs[0], node.attrs["kind"])
-        if node.op in ("softmax", "norm") and not rows.fits_in_registers(node.shape[-1], device):
-            return _softmax(inputs[0], **node.attrs) if node.op == "softmax" else _norm(inputs[0], **node.attrs)
-        if node.op == "attention" and not attention.fits(node, device):
-            return _attention(node)
         return node
 
-    return sum_single_columns(graph).rewrite(rule)
+    def is_too_wide(node: Node) -> bool:
+        return not (
+            attention.fits(node, device) if node.op == "attention" else rows.fits_in_registers(node.shape[-1], device)
+        )
+
+    return decomposed(sum_single_columns(graph), is_too_wide).rewrite(rule)
 
 
 def _absorb_rms_norm(matmul: Node) -> Node:
@@ -53,7 +53,7 @@ def _absorb_rms_norm(matmul: Node) -> Node:
     scaled = raw = x.inputs[0]
     for gain in gains:
         scaled = scaled * ops.reshape(gain, (-1,))
-    return make("normed_matmul", (scaled, matmul.inputs[1], raw), matmul.shape, matmul.dtype, eps=x.attrs["eps"])
+    return Node("normed_matmul", (scaled, matmul.inputs[1], raw), {"eps": x.attrs["eps"]}, matmul.shape, matmul.dtype)
 
 
 def _identity(kind: str, x: Node) -> float:
@@ -94,41 +94,8 @@ def _scan(x: Node, kind: str) -> Node:
     return ops.narrow(ops.reshape(whole, (*x.shape[:-1], -1)), -1, 0, x.shape[-1])
 
 
-def _softmax(x: Node, log: bool) -> Node:
-    shifted = x - _reduce(x, "max")
-    weights = ops.pointwise("exp", shifted)
-    total = _reduce(weights, "sum")
-    return shifted - ops.pointwise("log", total) if log else weights / total
-
-
-def _norm(x: Node, eps: float, center: bool) -> Node:
-    if center:
-        x = x - _reduce(x, "sum") / x.shape[-1]
-    return x * (1.0 / ops.pointwise("sqrt", _reduce(x * x, "sum") / x.shape[-1] + eps))
-
-
 def _integer_matmul(node: Node) -> Node:
     a, b = map(ops.widen, node.inputs)
     columns = ops.move_axis(b, -1, -2)
     products = ops.reshape(a, (*a.shape[:-1], 1, -1)) * ops.reshape(columns, (*b.shape[:-2], 1, *columns.shape[-2:]))
     return ops.reshape(_reduce(products, "sum"), node.shape)
-
-
-def _attention(node: Node) -> Node:
-    (q, k, v), extras = node.inputs[:3], dict(zip(node.attrs["extras"], node.inputs[3:], strict=True))
-    (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    grouped = (batch, k.shape[1], heads // k.shape[1] * queries, -1)
-    scores = ops.matmul(ops.reshape(q, grouped), ops.move_axis(k, -1, -2)) * node.attrs["scale"]
-    scores = ops.reshape(scores, (batch, heads, queries, keys))
-    if cap := node.attrs["softcap"]:
-        scores = ops.pointwise("tanh", scores / cap) * cap
-    if "mask" in extras:
-        scores = scores + extras["mask"]
-    if "limit" in extras:
-        visible = ops.constant(np.arange(keys), dtypes.INT32) < ops.reshape(extras["limit"], (batch, 1, queries, 1))
-        scores = ops.where(visible, scores, -math.inf)
-    top = _reduce(scores, "max")
-    weights = ops.pointwise("exp", scores - ops.where(ops.pointwise("eq", top, -math.inf), 0.0, top))
-    total = _reduce(weights, "sum")
-    mixed = ops.matmul(ops.reshape(ops.cast(weights, v.dtype), grouped), v)
-    return ops.reshape(mixed, node.shape) / ops.where(ops.pointwise("eq", total, 0.0), 1.0, total)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import NamedTuple
 
-from devfw import fusion
-from devfw.fusion import Kernel, Schedule
+from devfw import kit
 from devfw.ir import Graph
+from devfw.kit import Kernel, Schedule
 from devfw_vulkan import kernels
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.launch import Launch
@@ -24,19 +23,23 @@ class Step(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The memory traffic if every operand crosses once. A table counts only as far as it is gathered."""
-        touched = {write.place.buffer: write.place.layout.size for write in self.kernel.writes}
-        touched |= {place.buffer: place.layout.size for place in fusion.places(self.kernel.expressions())}
-        if self.kernel.op == "scatter":
-            touched[self.kernel.writes[0].place.buffer] = self.kernel.size
-        return sum(min(b.size, touched.get(b, b.size)) * b.dtype.itemsize for b in self.launch.buffers)
+        return self.kernel.traffic(self.launch.buffers)
+
+    @property
+    def flops(self) -> int:
+        node = self.kernel.anchor
+        return (
+            2 * node.size * node.inputs[0].shape[-1]
+            if node is not None and node.op == "normed_matmul"
+            else self.kernel.flops
+        )
 
 
 Stage = list[Step]  # Steps that run at once, between two barriers.
 
 
 def schedule(graph: Graph, chooser: Chooser, *, fuse: bool) -> Schedule:
-    return fusion.schedule(legalize(graph, chooser.device, fuse=fuse), ShaderPolicy(fusion=fuse))
+    return kit.schedule(legalize(graph, chooser.device, fuse=fuse), ShaderPolicy(fusion=fuse))
 
 
 def stages(scheduled: Schedule, chooser: Chooser) -> list[Stage]:
@@ -46,8 +49,4 @@ def stages(scheduled: Schedule, chooser: Chooser) -> list[Stage]:
         problem = chooser.asked[-1][0] if len(chooser.asked) > asked else ""
         return [Step(kernel, launch, launch.shader(), problem) for launch in launches]
 
-    return [
-        [step for step in stage if step]
-        for level in scheduled.levels
-        for stage in itertools.zip_longest(*map(steps, level))
-    ]
+    return kit.stages(scheduled.levels, steps)

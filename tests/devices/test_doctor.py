@@ -3,7 +3,8 @@
 import pytest
 
 from devfw import Target
-from devfw.cli import remedies
+from devfw_vulkan import remedies
+from devfw_vulkan.absence import TooOld
 
 SOFTWARE = Target("vulkan:0", {"device_type": "software"})
 GPU = Target(
@@ -63,18 +64,18 @@ def test_a_working_driver_and_the_config_that_chose_it(vulkan, doctor, tmp_path)
 @pytest.mark.parametrize(
     ("reason", "targets", "title"),
     [
-        ("", [SOFTWARE], "software driver only"),
-        ("the driver of Old GPU is too old: it has Vulkan 1.1", [], "too old"),
-        ("Old GPU lacks the feature bufferDeviceAddress", [], "missing a feature"),
-        ("", [GPU.replace(cooperative_matrix_shapes=[]), SOFTWARE], "works, but is missing cooperative matrices"),
+        (None, [SOFTWARE], "software driver only"),
+        (TooOld("its driver has Vulkan 1.1"), [], "too old"),
+        (TooOld("it has no bufferDeviceAddress"), [], "missing a feature"),
+        (None, [GPU.replace(cooperative_matrix_shapes=[]), SOFTWARE], "works, but is missing cooperative matrices"),
     ],
 )
 def test_other_findings(reason, targets, title):
-    assert title in next(remedies.for_vulkan(reason, targets)).title
+    assert title in next(remedies.findings(targets, reason)).title
 
 
 def test_a_sound_gpu_has_no_findings():
-    assert list(remedies.for_vulkan("", [GPU, SOFTWARE])) == []
+    assert list(remedies.findings([GPU, SOFTWARE])) == []
 
 
 SOUND = "import devfw, os\nfrom devfw_reference import destroy, execute, init, is_available\nprint('chatter')\n"
@@ -102,3 +103,14 @@ def test_a_wrong_device_fails_the_self_test_and_the_check(doctor, plugins, pytho
     model = pytestconfig.rootpath / "tests" / "pte" / "fixtures" / "mlp_portable.pte"
     checked = python("-m", "devfw", "check", model, "--device", "wrong", status=1).stdout
     assert "first departure from the reference: aten." in checked
+
+
+@pytest.mark.slow
+def test_any_plugin_gives_its_own_findings(doctor, plugins, monkeypatch):
+    hook = "@devfw.hookimpl\ndef diagnose(): "
+    cold = hook + "yield devfw.hookspecs.Finding('The card is cold.', {'Linux': 'warm it.'})"
+    plugins({"cold": SOUND + cold, "clumsy": SOUND + hook + "1 / 0"})
+    monkeypatch.setenv("DEVFW_PLUGINS", "cold,clumsy")
+    report = doctor()
+    assert "The card is cold.\n  Linux: warm it." in report
+    assert "The backend clumsy failed in diagnose" in report and "ZeroDivisionError" in report

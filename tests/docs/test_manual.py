@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import devfw
+from devfw import kit
 from devfw.backends import registry
 
 ROOT = Path(__file__).parents[2]
@@ -44,6 +45,7 @@ def shell(python, tmp_path, monkeypatch, install):
 
 
 @each_page
+@pytest.mark.filterwarnings("error:a graph runs in eager PyTorch")
 def test_examples_run(page, shell, monkeypatch, caplog, request):
     monkeypatch.setattr(registry, "_registered", {})
     caplog.set_level(logging.WARNING, "devfw")  # So that a level which an example sets is undone.
@@ -95,3 +97,8 @@ def test_the_config_page_has_every_option(backend):
     text = (ROOT / "docs" / "config.md").read_text("utf-8")
     documented = re.findall(rf"^\| [^|]*`{backend}`[^|]* \| `(\w+)` \|", text, re.MULTILINE)
     assert sorted(documented) == sorted(registry.backend(backend).call("options_model").model_fields)
+
+
+def test_the_kits_page_has_every_name_of_the_kit():
+    text = (ROOT / "docs" / "kit.md").read_text("utf-8")
+    assert [name for name in kit.__all__ if not re.search(rf"`{name}\b", text)] == []

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import devfw
+import devfw.kit
+
 ROOT = Path(__file__).parents[2]
 # Lowest first. A module may import from its own line and from those above it.
 LAYERS = [
@@ -15,7 +18,7 @@ LAYERS = [
     ["support"],
     ["ir", "cache"],
     ["program", "passes", "fusion", "backends", "target", "store", "hookspecs"],
-    ["lowering"],
+    ["lowering", "kit"],
     ["frontends"],
     ["runtime"],
     ["pytorch", "testing"],
@@ -100,6 +103,21 @@ def test_a_late_import_is_made_inside_a_function(module, other):
 def test_no_plugin_imports_another():
     crossing = [(a, b) for a in PLUGINS for b in needs(a) if b in PLUGINS and a.split(".")[0] != b.split(".")[0]]
     assert crossing == []
+
+
+def test_plugins_use_public_names_only():
+    homes = {"devfw": devfw, "devfw.ir": devfw.ir, "devfw.kit": devfw.kit, "devfw.ir.ops": devfw.ir.ops}
+    public = {f"{home}.{name}" for home, module in homes.items() for name in module.__all__} | homes.keys()
+    used = {(module, name) for module in PLUGINS for name in imported_names(syntax(module))}
+    used |= {
+        (module, f"devfw.{node.attr}")
+        for module in PLUGINS
+        for node in ast.walk(syntax(module))
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "devfw"
+    }
+    of_the_core = {(module, name) for module, name in used if re.match(r"devfw\.(?!ir\.dtypes\.)", name)}
+    assert of_the_core
+    assert {(module, name) for module, name in of_the_core if name not in public} == set()
 
 
 def test_torch_is_imported_only_where_it_is_the_subject():

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from devfw.fusion import Expr, Place, Write, places, walk
 from devfw.ir.dtypes import BOOL, FLOATS
+from devfw.kit import Expr, Place, Write, places, walk
 from devfw_cpu.codegen import pointwise
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.values import Index, Pointer, Value, join

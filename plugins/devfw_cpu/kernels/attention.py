@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from devfw.fusion import Expr, Layout, load
+from devfw.ir import Shape
 from devfw.ir.dtypes import INT32, INT64
-from devfw.ir.node import Shape
+from devfw.kit import Expr, Layout, ceil_div, load
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.elementary import softmax_weight, tanh
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value, concatenate, join
@@ -13,7 +13,7 @@ from devfw_cpu.kernels.access import Cursor, evaluate, finish
 from devfw_cpu.kernels.maps import staged
 from devfw_cpu.kernels.step import Build, Span
 from devfw_cpu.kernels.tiles import Product, microkernel
-from devfw_cpu.memory import ceil_div, round_up, spread
+from devfw_cpu.memory import round_up, spread
 
 _MOST_KEYS = 128  # In a block, whose scores then stay in the L1 cache.
 _MOST_QUERIES = 256  # In a task. They share one copy of each block of keys and values.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from devfw.fusion import Layout
+from devfw.kit import Layout
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels import depthwise, gemm, winograd
 from devfw_cpu.kernels.access import Cursor, digits, moved

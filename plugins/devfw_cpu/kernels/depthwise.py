@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from devfw.ir import Constant, dtypes
 from devfw.ir.dtypes import Array
+from devfw.kit import ceil_div
 from devfw_cpu.codegen.function import Variable
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels.access import Cursor, digits, evaluate, finish
 from devfw_cpu.kernels.step import Build, Span
 from devfw_cpu.kernels.windows import Axis, axes_of, image_of, taps_inside
-from devfw_cpu.memory import CACHE_LINE, Empty, ceil_div
+from devfw_cpu.memory import CACHE_LINE, Empty
 
 _MOST_PIXELS = 8
 _MOST_TAPS = 32  # The last axis's taps are unrolled.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from devfw.ir import Constant
 from devfw.ir.dtypes import UINT8, DType
+from devfw.kit import ceil_div
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value, concatenate
 from devfw_cpu.host import Machine
 from devfw_cpu.kernels import decoding
@@ -13,7 +14,7 @@ from devfw_cpu.kernels.access import Cursor, evaluate, finish, is_cheap, prefetc
 from devfw_cpu.kernels.panels import Dense, Format
 from devfw_cpu.kernels.step import TASK_ELEMENTS, Build, Packing, Span, Step
 from devfw_cpu.kernels.tiles import Product, Tiles, microkernel
-from devfw_cpu.memory import ceil_div, round_up
+from devfw_cpu.memory import round_up
 
 DEEPEST_BLOCK = 1024  # Deeper products go in blocks, so that a panel and many rows share the L2 cache.
 _WIDEST_BLOCK = 128

@@ -1,16 +1,17 @@
 """Kernels that treat each element alone: fused pointwise chains, copies, gathers and scatters."""
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 
-from devfw.fusion import Expr, Layout, Place, Write, places
-from devfw.fusion.layout import row_major
 from devfw.ir.dtypes import FLOAT32, DType
+from devfw.kit import Expr, Layout, Place, Write, ceil_div, places
 from devfw_cpu.codegen.pointwise import OPS
 from devfw_cpu.codegen.values import transpose
 from devfw_cpu.kernels.access import Cursor, evaluate, evaluate_all, finish, is_cheap, store, touched
 from devfw_cpu.kernels.step import TASK_ELEMENTS, Build
-from devfw_cpu.memory import ceil_div, round_up
+from devfw_cpu.memory import round_up
 
 _TRANSPOSED_RUN = 128  # A strided walk touches this many cache lines before it comes back to the first.
 _SQUARE = 8  # The side of a block that is transposed in registers.
@@ -18,7 +19,8 @@ _SQUARE = 8  # The side of a block that is transposed in registers.
 
 def _grid(size: int, layouts: Sequence[Layout]) -> tuple[int, int, int]:
     """Three axes, such that every layout has a single stride on each of the last two."""
-    cuts = {size, *(cut for layout in layouts for cut in row_major([count for count, _ in layout.dims]))} - {1}
+    runs = (itertools.accumulate((count for count, _ in layout.dims[:0:-1]), operator.mul) for layout in layouts)
+    cuts = {size, *itertools.chain.from_iterable(runs)} - {1}
     inner = math.gcd(*cuts) or 1
     plane = math.gcd(*(cuts - {inner})) or inner
     return size // plane, plane // inner, inner

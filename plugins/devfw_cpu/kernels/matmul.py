@@ -3,16 +3,16 @@
 import math
 from contextlib import nullcontext
 
-from devfw.fusion import Expr, Place
 from devfw.ir import Constant, Node
 from devfw.ir.dtypes import FLOAT32
+from devfw.kit import Expr, Place, ceil_div
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels import decoding, gemm, strassen
 from devfw_cpu.kernels.access import Cursor, evaluate, locate
 from devfw_cpu.kernels.maps import staged
 from devfw_cpu.kernels.panels import Format, dense_format, format_of
 from devfw_cpu.kernels.step import Build, Span, Step
-from devfw_cpu.memory import ceil_div, round_up
+from devfw_cpu.memory import round_up
 
 
 def generate_matmul(build: Build) -> None:

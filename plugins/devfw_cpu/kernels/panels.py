@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from devfw.fusion import quantized
 from devfw.ir import Constant, Node, dtypes
 from devfw.ir.dtypes import FLOAT32, INT8, INT32, UINT8, Array, DType
+from devfw.kit import ceil_div, quantized
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.isa import Isa
-from devfw_cpu.memory import Empty, ceil_div
+from devfw_cpu.memory import Empty
 
 _LONGEST_GROUP = 256
 _ROWS_AT_ONCE = 256

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from devfw.fusion import Expr, places
+from devfw.ir import Scalar
 from devfw.ir.dtypes import FLOAT64, FLOATS, INT64, DType
-from devfw.ir.node import Scalar
+from devfw.kit import Expr, places
 from devfw_cpu.codegen import elementary
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.pointwise import OPS

@@ -14,15 +14,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from devfw.fusion import Buffer, Kernel
-from devfw.ir import Constant, Node
+from devfw.ir import Constant, Node, Scalar
 from devfw.ir.dtypes import INT64, UINT8, Array, DType
-from devfw.ir.node import Scalar
+from devfw.kit import Buffer, IndexCheck, Kernel, ceil_div
 from devfw_cpu.codegen.function import Function
 from devfw_cpu.codegen.jit import Routine
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
 from devfw_cpu.host import Machine
-from devfw_cpu.memory import CACHE_LINE, Empty, ceil_div, round_up
+from devfw_cpu.memory import CACHE_LINE, Empty, round_up
 
 # Handing a task to another thread costs about a microsecond, the time of this many cheap operations on elements.
 TASK_ELEMENTS = 8192
@@ -46,18 +45,11 @@ class Address(NamedTuple):
     packing: Packing | None
 
 
-class Fault(NamedTuple):
-    """Stands for the number that reports a bad index into an axis of `size`."""
-
-    source: str
-    size: int
-
-
 class FaultCell:
     """Stands for the address at which a fault is reported."""
 
 
-Parameter = int | Address | Routine | Array | Fault | FaultCell
+Parameter = int | Address | Routine | Array | IndexCheck | FaultCell
 
 
 class Span(NamedTuple):
@@ -153,7 +145,7 @@ class Step(Function):
         inside = index.within(self._parameter(size, INT64, ("size", size)))
         with self.when(~inside.fold(Value.__and__)):
             cell = Pointer(self._parameter(FaultCell(), ADDRESS, FaultCell), INT64)
-            cell.atomic("xchg", self._parameter(Fault(source, size), INT64, Fault(source, size)))
+            cell.atomic("xchg", self._parameter(IndexCheck(source, size), INT64, IndexCheck(source, size)))
         return inside.select(index, 0)
 
     def divide(self, sizes: Sequence[int], blocks: Sequence[int]) -> list[Span]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from devfw.ir import Constant
 from devfw.ir.dtypes import FLOAT32, INT64, Array
+from devfw.kit import ceil_div
 from devfw_cpu.codegen import jit
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
 from devfw_cpu.isa import Isa
@@ -24,7 +25,7 @@ from devfw_cpu.kernels.access import Cursor, evaluate
 from devfw_cpu.kernels.panels import Dense, Format
 from devfw_cpu.kernels.step import Build, Span, Step
 from devfw_cpu.kernels.tiles import Product, Tiles, microkernel, product_function
-from devfw_cpu.memory import Empty, ceil_div, spread
+from devfw_cpu.memory import Empty, spread
 
 # Outside these bounds the extra sums and their traffic cost more than the eighth product would have. On a Xeon with
 # AVX-512 the method lost 3 to 11% on one core, and with 16 cores it lost whatever the vectors.

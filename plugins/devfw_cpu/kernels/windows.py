@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from devfw.fusion import Expr, Layout, Place, Write
-from devfw.fusion import layout as layouts
 from devfw.ir import Node
 from devfw.ir.dtypes import INT64
+from devfw.kit import Expr, Layout, Place, Write
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.values import Index, Value
 from devfw_cpu.kernels.access import Cursor, digits, evaluate, finish
@@ -78,13 +77,17 @@ class Image(NamedTuple):
     strides: tuple[int, ...]  # Of the batch and of each spatial axis.
 
 
+def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def image_of(build: Build) -> Image:
     operand, source, dtype = build.kernel.operands[0], build.anchor.inputs[0], build.anchor.dtype
     place = operand.plain
     strides = place.layout.strides(source.shape) if place and place.buffer.dtype == dtype else None
     if place and strides and (strides[-1] == 1 or source.shape[-1] == 1):
         return Image(place, strides[:-1])
-    return Image(staged(build, operand, source.size, dtype), tuple(layouts.row_major(source.shape)[:-1]))
+    return Image(staged(build, operand, source.size, dtype), _row_major(source.shape)[:-1])
 
 
 def padded_image(build: Build, axes: Sequence[Axis]) -> tuple[Image, list[Axis]]:
@@ -96,10 +99,12 @@ def padded_image(build: Build, axes: Sequence[Axis]) -> tuple[Image, list[Axis]]
     whole = Place(build.workspace(dtype, size), Layout.contiguous(size))
     if size > source.size:
         write_map(build, size, [Write(whole, Expr("literal", dtype, value=0))])
-    inside = layouts.window(shape, (0, *(axis.before for axis in axes), 0), source.shape)
+    strides = _row_major(shape)
+    corner = sum(axis.before * stride for axis, stride in zip(axes, strides[1:], strict=False))
+    inside = Layout.of(zip(source.shape, strides, strict=True), corner)
     write_map(build, source.size, [Write(Place(whole.buffer, inside), build.kernel.operands[0])])
     unpadded = [axis._replace(inputs=size, before=0) for axis, size in zip(axes, sizes, strict=True)]
-    return Image(whole, tuple(layouts.row_major(shape)[:-1])), unpadded
+    return Image(whole, strides[:-1]), unpadded
 
 
 def generate_pool(build: Build) -> None:
@@ -121,7 +126,7 @@ def generate_pool(build: Build) -> None:
         with taps_inside(code, axes, (*outputs, column)) as (_, sources):
             value = evaluate(code, build.kernel.operands[0], Cursor(source.shape, (batch, *sources, channel), lanes))
             if kind == "argmax":
-                units = layouts.row_major(source.shape[1:-1])
+                units = _row_major(source.shape[1:-1])
                 position = sum(at * code.stride(unit) for at, unit in zip(sources, units, strict=True))
                 wins = (value > total.value) | value.is_nan() | (winner.value < 0)
                 winner.value = wins.select(position, winner.value)

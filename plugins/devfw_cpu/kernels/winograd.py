@@ -14,6 +14,7 @@ import numpy as np
 
 from devfw.ir import Constant, dtypes
 from devfw.ir.dtypes import FLOAT32, Array
+from devfw.kit import ceil_div
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
 from devfw_cpu.isa import Isa
 from devfw_cpu.kernels import gemm
@@ -22,7 +23,7 @@ from devfw_cpu.kernels.panels import in_panels
 from devfw_cpu.kernels.step import Build, Span
 from devfw_cpu.kernels.tiles import Product
 from devfw_cpu.kernels.windows import axes_of, image_of
-from devfw_cpu.memory import Empty, ceil_div, round_up, spread
+from devfw_cpu.memory import Empty, round_up, spread
 
 # The polynomials are evaluated at 0, at infinity, and at these with both signs. Points near 1 and far from each other
 # keep the rounding error small.

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from devfw import BackendError, DeviceError
+from devfw_vulkan.absence import NoDriver, TooOld
 from devfw_vulkan.driver import api
 from devfw_vulkan.driver.api import NULL, ffi, vk
 
@@ -28,7 +29,7 @@ class Instance:
 
     def __init__(self) -> None:
         if _loader_version() < VERSION_1_2:
-            raise DeviceError("the Vulkan loader is too old: devfw needs Vulkan 1.2. Update it, or your GPU's driver.")
+            raise TooOld("the Vulkan loader is too old: devfw needs Vulkan 1.2. Update it, or your GPU's driver.")
         self.process = os.getpid()
         self.complaints: list[str] = []
         validate = os.environ.get("DEVFW_VULKAN_VALIDATE", "").strip() not in ("", "0")
@@ -58,7 +59,7 @@ class Instance:
         if result == vk.VK_ERROR_LAYER_NOT_PRESENT:
             raise DeviceError(f"DEVFW_VULKAN_VALIDATE is set, but {_VALIDATION_LAYER} is not installed")
         if result < 0:
-            raise DeviceError(f"{NO_DRIVER} (vkCreateInstance gave {result}.)")
+            raise NoDriver(f"{NO_DRIVER} (vkCreateInstance gave {result}.)")
         return handle[0]
 
     def function(self, name: str) -> Any:

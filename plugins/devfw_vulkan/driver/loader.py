@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from devfw import DeviceError
+from devfw_vulkan.absence import NoLoader
 
 _INSTALL = {
     "win32": "Install your GPU vendor's current driver, which includes it.",
@@ -66,4 +66,4 @@ def import_vulkan(other_libraries: Iterable[Path]) -> Any:
             for library in other_libraries:
                 with contextlib.suppress(OSError):  # It may be for another processor.
                     return _import_over(library, declarations)
-        raise DeviceError(f"there is no Vulkan loader. {_INSTALL}") from error
+        raise NoLoader(f"there is no Vulkan loader. {_INSTALL}") from error

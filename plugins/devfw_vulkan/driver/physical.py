@@ -4,6 +4,7 @@ import uuid
 from typing import Any
 
 from devfw import DeviceError, Error
+from devfw_vulkan.absence import NoDriver, TooOld
 from devfw_vulkan.driver import api
 from devfw_vulkan.driver.api import NULL, ffi, vk
 from devfw_vulkan.driver.instance import NO_DRIVER, VERSION_1_2, Instance
@@ -37,14 +38,14 @@ class PhysicalDevice:
         self.name = api.text(self.properties.deviceName)
         if self.properties.apiVersion < VERSION_1_2:
             version = _version(self.properties.apiVersion)
-            raise DeviceError(f"the driver of {self.name} is too old: it has Vulkan {version}, and devfw needs 1.2")
+            raise TooOld(f"the driver of {self.name} is too old: it has Vulkan {version}, and devfw needs 1.2")
         offered = api.listing(api.lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", handle, NULL)
         self.extensions = {api.text(extension.extensionName) for extension in offered}
         self.memory = vk.VkPhysicalDeviceMemoryProperties()
         api.lib.vkGetPhysicalDeviceMemoryProperties(handle, ffi.addressof(self.memory))
         self.features = self._features(vk.VkPhysicalDeviceVulkan12Features())
         if not self.features.bufferDeviceAddress:
-            raise DeviceError(f"{self.name} lacks the feature bufferDeviceAddress, which devfw needs")
+            raise TooOld(f"{self.name} lacks the feature bufferDeviceAddress, which devfw needs")
         self.queue_family, self.timestamp_bits = self._queue_family()
         self.attrs = self._attributes()
 
@@ -165,14 +166,15 @@ def physical_devices(instance: Instance) -> list[PhysicalDevice]:
     try:
         handles = api.listing(api.lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", instance.handle)
     except Error as error:
-        raise DeviceError(f"{NO_DRIVER} ({error}.)") from error
+        raise NoDriver(f"{NO_DRIVER} ({error}.)") from error
     for handle in handles:
         try:
             usable.append(PhysicalDevice(instance, handle))
         except Error as error:
-            problems.append(str(error))
+            problems.append(error)
     if not usable:
-        raise DeviceError("; ".join(problems) or NO_DRIVER)
+        kind = TooOld if any(isinstance(problem, TooOld) for problem in problems) else DeviceError
+        raise kind("; ".join(map(str, problems))) if problems else NoDriver(NO_DRIVER)
     ranks = list(_TYPES.values())
     usable.sort(key=lambda device: (ranks.index(device.attrs["device_type"]), -device.attrs["memory_size"]))
     distinct: dict[str, PhysicalDevice] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import devfw.cache
 from devfw import BackendError, Unsupported
-from devfw.support.parallel import parallel_map
+from devfw.kit import parallel_map
 from devfw_vulkan import linker
 from devfw_vulkan.driver import api
 from devfw_vulkan.driver.api import NULL, ffi, vk

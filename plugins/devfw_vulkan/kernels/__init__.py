@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from devfw.fusion import Kernel
+from devfw.kit import Kernel
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.kernels import attention, gemm, maps, matvec, rows, windows
 from devfw_vulkan.launch import Launch

@@ -4,14 +4,14 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from devfw.fusion import Kernel
 from devfw.ir import Node
 from devfw.ir.dtypes import FLOAT16, FLOAT32, INT32
+from devfw.kit import Kernel, ceil_div
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.kernels import gemm
-from devfw_vulkan.launch import Launch, ceil_div, float_bits
+from devfw_vulkan.launch import Launch, float_bits
 
 _MAX_SOFTWARE_LOOPS = 60_000  # Mesa ends an invocation's loops after 65,535 iterations in all.
 _MAX_SPLITS = 16

@@ -2,16 +2,16 @@
 
 import math
 
-from devfw.fusion import Expr, Kernel
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOAT16, FLOAT32
+from devfw.kit import Expr, Kernel, ceil_div
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.kernels import gemm_tiles, windows
 from devfw_vulkan.kernels.gemm_tiles import Problem
 from devfw_vulkan.kernels.operands import Packed, load_constant, packed_parts, transposed
-from devfw_vulkan.launch import Launch, ceil_div
+from devfw_vulkan.launch import Launch
 
 
 def matrix_constants(device: Capabilities) -> dict[str, int]:

@@ -6,8 +6,8 @@ import functools
 import itertools
 from typing import NamedTuple
 
+from devfw.kit import ceil_div
 from devfw_vulkan.capabilities import Capabilities
-from devfw_vulkan.launch import ceil_div
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 _MAX_STEPS = 2048  # Mesa ends an invocation's loops after 65,535 iterations in all.

@@ -2,11 +2,11 @@
 
 import math
 
-from devfw.fusion import Kernel, Layout
+from devfw.kit import IndexCheck, Kernel, Layout, ceil_div
 from devfw_vulkan import expressions
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.expressions import Lanes, storage
-from devfw_vulkan.launch import Check, Launch, ceil_div
+from devfw_vulkan.launch import Launch
 
 _THREADS = 128
 _STEPS_PER_LAUNCH = 512  # Mesa ends an invocation's loops after 65,535 iterations, and an expression may loop too.
@@ -32,7 +32,7 @@ def _apply_updates(launch: Launch, kernel: Kernel, width: int) -> None:
     assert strides is not None
     others = Layout.of((size, 0 if at == axis else strides[at]) for at, size in enumerate(node.inputs[1].shape))
     lanes = Lanes(hook := launch.hook("apply"), width)
-    check = Check(node.source, node.shape[axis])
+    check = IndexCheck(node.source, node.shape[axis])
     offsets = [
         lanes.indexed("store", lanes.offset(others, lane), indices, lane, check, strides[axis])
         for lane in range(1 if lanes.is_quad(buffer, others, 0, indices, strides[axis]) else width)

@@ -3,14 +3,14 @@
 import math
 from typing import NamedTuple
 
-from devfw.fusion import Expr, Kernel
 from devfw.ir import Constant, Node, dtypes, ops
+from devfw.kit import Expr, Kernel, ceil_div
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.expressions import storage
 from devfw_vulkan.kernels.operands import load_constant, packed_parts
-from devfw_vulkan.launch import Launch, ceil_div, float_bits, power_of_two
+from devfw_vulkan.launch import Launch, float_bits, power_of_two
 
 _MAX_ROWS = 4
 _MAX_DEPTH = 1 << 17

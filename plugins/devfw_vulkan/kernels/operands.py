@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from devfw.fusion import Buffer, Expr, Layout, Place, load, places, quantized, reindex
 from devfw.ir import Constant, Node, ops
 from devfw.ir.dtypes import FLOAT16, FLOAT32
+from devfw.kit import Buffer, Expr, Layout, Place, load, places, quantized, reindex
 from devfw_vulkan.expressions import Codes
 
 

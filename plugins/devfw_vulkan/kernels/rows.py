@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from devfw.fusion import Kernel, places
 from devfw.ir import Node
 from devfw.ir.dtypes import FLOAT32, INT64, DType
+from devfw.kit import Kernel, ceil_div, places
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.kernels.operands import is_vectorized
-from devfw_vulkan.launch import Launch, ceil_div, float_bits, power_of_two, scratch
+from devfw_vulkan.launch import Launch, float_bits, power_of_two, scratch
 
 KINDS = ("sum", "prod", "max", "min", "argmax", "argmin")  # As in shaders/lib/values.glsl.
 _MAX_LOADS = 8  # Of a row that normalize.comp holds in registers.

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from devfw.fusion import Kernel, Layout, reindex
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOAT32
+from devfw.kit import Kernel, Layout, ceil_div, reindex
 from devfw_vulkan import expressions
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.kernels import rows
 from devfw_vulkan.kernels.operands import load_constant
-from devfw_vulkan.launch import Launch, ceil_div
+from devfw_vulkan.launch import Launch
 
 _MAX_SPAN = 16  # The pixels of a row, and the rows, that depthwise.comp unrolls.
 
