@@ -135,11 +135,14 @@ class Program:
         return tuple(dict.fromkeys(name for name in named if name.partition(":")[0] != "cpu"))
 
     @staticmethod
-    def read(path: Path, data: Path | Sequence[Path] | None = None) -> Program:
-        """Read a `.pte`, `.pt2` or `.dfw` file. `data` names the `.ptd` files that hold a `.pte`'s weights."""
+    def read(path: Path, data: Path | Sequence[Path] | None = None, *, trusted: bool = True) -> Program:
+        """Read a `.pte`, `.pt2` or `.dfw` file. `data` names the `.ptd` files that hold a `.pte`'s weights.
+
+        Unless `trusted`, whatever could run code is refused: a `.pt2` under any name, and calls that run in torch.
+        """
         from devfw.frontends.files import read_program
 
-        return read_program(path, data)
+        return read_program(path, data, trusted=trusted)
 
     def save(self, path: Path) -> None:
         """Write a `.dfw` file. A failure leaves what was at `path` as it was."""
