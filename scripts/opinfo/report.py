@@ -1,5 +1,6 @@
 """The support table, as a page of the manual."""
 
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Mapping
@@ -68,3 +69,13 @@ def page(results: Results, devices: Mapping[str, str], dtype: str, count: int) -
         if names
     ]
     return "\n".join([introduction, f"## Summary\n\n{summary(results, list(devices))}\n", *sections])
+
+
+def published(text: str, device: str) -> dict[str, str]:
+    """Each entry's verdict on a device, as a page that `page` wrote has it."""
+    sections = dict(re.findall(r"^## (.+)\n\n((?:.+\n)+)", text, re.MULTILINE))
+    return {
+        name: verdict if not places or device in places.split(", ") else "device"
+        for verdict, (heading, _) in _MEANINGS.items()
+        for name, places in re.findall(r"`(\S+)`(?: \((.+?) only\))?", " ".join(sections.get(heading, "").split()))
+    }

@@ -1,16 +1,24 @@
-"""A seeded slice of PyTorch's own op samples. `python -m scripts.opinfo` runs them all."""
+"""A seeded slice of PyTorch's own op samples, held to the published list. `python -m scripts.opinfo` runs them all."""
 
 import functools
 import random
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 
-from scripts.opinfo import samples
+from scripts.opinfo import report, samples
 
-pytestmark = pytest.mark.slow
-
+PAGE = (Path(__file__).parents[2] / "docs" / "operators.md").read_text("utf-8")
 SLICES = {torch.float32: 60, torch.float16: 15, torch.bfloat16: 10, torch.int64: 15, torch.int32: 10, torch.uint8: 10}
+# What may come of an entry, by what the list says of it.
+ALLOWED = {
+    "device": {"device"},
+    "fallback": {"device", "fallback"},
+    "refused": {"device", "fallback", "refused"},
+    "no export": {"device", "fallback", "no export"},
+}
 
 
 @functools.cache
@@ -19,8 +27,19 @@ def exported_slice(dtype):
     return {name: samples.exported_samples(name, dtype, count=2, seed=0) for name in names}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", SLICES, ids=str)
-def test_no_wrong_answer_and_no_crash(dtype, device):
+def test_no_entry_does_worse_than_the_list_says(dtype, device):
+    listed = report.published(PAGE, device)
     outcomes = {name: samples.judge(name, exported, device) for name, exported in exported_slice(dtype).items()}
-    assert not {name: outcome for name, outcome in outcomes.items() if outcome[0] in samples.FAULTS}
-    assert sum(verdict == "device" for verdict, _ in outcomes.values()) >= len(outcomes) / 2
+    # An entry that takes no float32 is not listed. It must still give the right answer somehow.
+    allowed = {name: ALLOWED[listed.get(name, "fallback")] for name in outcomes}
+    assert not {name: outcome for name, outcome in outcomes.items() if outcome[0] not in allowed[name]}
+
+
+@pytest.mark.parametrize(("column", "name"), list(enumerate(["vulkan:0", "cpu", "reference"], 3)))
+def test_the_list_is_read_whole(column, name):
+    rows = [line.split("|") for line in PAGE.splitlines() if line.startswith("|")]
+    counts = Counter(report.published(PAGE, name).values())
+    assert rows[0][column].strip() == f"`{name}`"
+    assert [int(row[column]) for row in rows[2:6]] == [counts[verdict] for verdict in ALLOWED]
