@@ -27,10 +27,6 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "against_reference: compares `device` with the reference, so never runs on it")
-
-
 def _compares_the_reference_with_itself(item):
     return item.get_closest_marker("against_reference") and item.callspec.params["device"].startswith("reference")
 

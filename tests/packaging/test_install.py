@@ -31,7 +31,7 @@ def wheel(tmp_path_factory):
 def test_the_wheel_is_pure_and_whole(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    packages = {"devfw", "devfw_cpu", "devfw_reference", "devfw_vulkan"}
+    packages = {"devfw", "devfw_cpu", "devfw_cuda", "devfw_reference", "devfw_vulkan"}
     assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == packages
     assert {f"{package}/py.typed" for package in packages} <= set(names)
     assert any(name.endswith("/LICENSE") for name in names)
