@@ -55,7 +55,8 @@ def test_an_unknown_type_gets_a_suggestion(name):
 def test_importing_and_parsing_load_neither_torch_nor_a_plugin(python):
     finished = python("""
         import sys, devfw
-        devfw.device("vulkan:0"), devfw.device("cuda:0"), devfw.compile, devfw.Target.from_json('{"device": "vulkan:0"}')
+        devfw.device("vulkan:0"), devfw.device("cuda:0"), devfw.compile
+        devfw.Target.from_json('{"device": "vulkan:0"}')
         print([name for name in sys.modules if name.startswith(("torch", "vulkan", "llvmlite", "devfw_"))])
     """)
     assert finished.stdout.strip() == "[]"
