@@ -84,10 +84,12 @@ void fetch_values(const uint head, const uint first) {
     }
 }
 
-#define PUBLISH(ahead, loads, chunks, pitch)                                                  \
-    [[unroll]] for (uint i = 0; i < loads; ++i) {                                             \
-        const uint item = THREAD + i * THREADS;                                               \
-        if (item < KEYS * chunks) kv_tile[item / chunks * pitch + item % chunks] = ahead[i];  \
+// Only the first `wanted` rows are kept, and the rest become zeros.
+#define PUBLISH(ahead, loads, chunks, pitch, wanted)                                                              \
+    [[unroll]] for (uint i = 0; i < loads; ++i) {                                                                 \
+        const uint item = THREAD + i * THREADS, row = item / chunks;                                              \
+        const bool is_kept = wanted >= KEYS || row < wanted;                                                      \
+        if (item < KEYS * chunks) kv_tile[row * pitch + item % chunks] = mix(uvec4(0), ahead[i], bvec4(is_kept)); \
     }
 
 // While a row has seen no key, every weight must be 0 rather than exp(-inf + inf).
@@ -181,7 +183,7 @@ void main() {
         [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i)
             [[unroll]] for (uint j = 0; j < CHUNK; ++j)
                 masks[i][j] = read_mask(own_rows[i] * keys() + min(own_key + j, keys() - 1));
-        PUBLISH(k_ahead, K_LOADS, KEY_CHUNKS, K_PITCH)
+        PUBLISH(k_ahead, K_LOADS, KEY_CHUNKS, K_PITCH, KEYS)
         barrier();
         if (first + stride < end) fetch_keys(head, first + stride);
         compute_scores();
@@ -197,7 +199,9 @@ void main() {
             row_parts[OWN_ROW(i)][OWN_LANE] = top;
         }
         barrier();
-        PUBLISH(v_ahead, V_LOADS, VALUE_CHUNKS, V_PITCH)
+        // A cache may hold anything beyond the limit, and a weight of zero does not cancel an infinity.
+        const uint filled = LIMITED ? end - first : KEYS;
+        PUBLISH(v_ahead, V_LOADS, VALUE_CHUNKS, V_PITCH, filled)
         if (first + stride < end) fetch_values(head, first + stride);
 
         [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) {

@@ -133,7 +133,7 @@ void fetch(const uint first_k, const uint end) {
 // Quantized weights are fetched as whole words, and unpacked only once they have had time to arrive.
 uvec4 unpacked(const uvec4 fetched) {
     if (CODE_BITS == 0) return fetched;
-    const float scale = HALF_SCALES ? unpackHalf2x16(fetched.z >> fetched.w).x : uintBitsToFloat(fetched.z);
+    const float scale = HALF_SCALES ? unpack_scale(fetched.z >> fetched.w) : uintBitsToFloat(fetched.z);
     const vec4 low = unpack_codes(fetched.x, CODE_BITS) * scale;
     if (CHUNK == 4) return floatBitsToUint(low);
     const vec4 high = unpack_codes(CODE_BITS == 4 ? fetched.x >> 16 : fetched.y, CODE_BITS) * scale;

@@ -46,6 +46,12 @@ uint pack_bfloat16(const float x, const float y) {
     return floatBitsToUint(narrow_bfloat16(x)) >> 16 | floatBitsToUint(narrow_bfloat16(y));
 }
 vec4 unpack_float16(const uvec2 words) { return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y)); }
+// The half in the low bits of a word. A driver may flush subnormal halves, which costs a weight little. But a scale
+// that small still stands for 127 times as much, so these are decoded as the integers that they are.
+float unpack_scale(const uint word) {
+    const float step = uintBitsToFloat(0x33800000u | (word << 16 & 0x80000000u));  // 2 ** -24, with the half's sign.
+    return (word & 0x7C00u) == 0 ? float(word & 0x3FFu) * step : unpackHalf2x16(word).x;
+}
 vec4 unpack_bfloat16(const uvec2 words) {
     return uintBitsToFloat(uvec4(words.x << 16, words.x & 0xFFFF0000u, words.y << 16, words.y & 0xFFFF0000u));
 }
@@ -66,7 +72,7 @@ uint load_bits(const uvec2 address, const uint offset, const uint bits) {
 }
 
 float load_float32(const uvec2 address, const uint offset) { return uintBitsToFloat(Words(address).at[offset]); }
-float load_float16(const uvec2 address, const uint offset) { return unpackHalf2x16(load_bits(address, offset, 16)).x; }
+float load_float16(const uvec2 address, const uint offset) { return unpack_scale(load_bits(address, offset, 16)); }
 float load_bfloat16(const uvec2 address, const uint offset) {
     return uintBitsToFloat(load_bits(address, offset, 16) << 16);
 }
