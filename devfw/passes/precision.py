@@ -4,7 +4,7 @@ from devfw.ir import Constant, Graph, Node, dtypes, ops, opset
 from devfw.ir.dtypes import FLOAT16, FLOAT32, DType
 from devfw.ir.ops.basic import make
 
-_HALF_OPERANDS = {"matmul": 2, "conv": 2, "attention": 3, "pool": 1}
+HALF_OPERANDS = {"matmul": 2, "conv": 2, "attention": 3, "pool": 1}
 _LARGE_TABLE = 1 << 20  # A smaller table saves little, and is as likely a mask or a lookup as an embedding.
 
 
@@ -41,7 +41,7 @@ def to_fp16(graph: Graph) -> Graph:
     """
     halved = set()
     for node in graph.nodes:
-        for x in node.inputs[: _HALF_OPERANDS.get(node.op, 0)]:
+        for x in node.inputs[: HALF_OPERANDS.get(node.op, 0)]:
             while x.op in opset.VIEWS:
                 x = x.inputs[0]
             if x.dtype == FLOAT32 and x.op not in ("scatter", "gather"):
@@ -49,8 +49,8 @@ def to_fp16(graph: Graph) -> Graph:
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         operands = list(inputs)
-        if node.op in _HALF_OPERANDS and node.op != "pool" and operands[0].dtype == FLOAT32:
-            count = _HALF_OPERANDS[node.op]
+        if node.op in HALF_OPERANDS and node.op != "pool" and operands[0].dtype == FLOAT32:
+            count = HALF_OPERANDS[node.op]
             operands[:count] = [_cast_under_views(x, FLOAT16) for x in operands[:count]]
         if _is_embedding(node):
             return ops.widen(_retyped(node, [ops.cast(operands[0], FLOAT16), operands[1]], FLOAT16))

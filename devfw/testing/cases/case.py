@@ -56,13 +56,17 @@ def _sample(random: np.random.Generator, shape: Sequence[int], dtype: DType) -> 
 
 @dataclass(frozen=True)
 class Case:
-    """`build(draw, *args)` gives the outputs. `exact` allows no rounding error, and `floor` is that of `mismatch`."""
+    """`build(draw, *args)` gives the outputs. `exact` allows no rounding error, and `floor` is that of `mismatch`.
+
+    Op set 1 did not ask for what an `optional` case checks, so a backend that gets it wrong has only declined it.
+    """
 
     name: str
     build: Callable[..., Node | Sequence[Node]]
     args: tuple[Any, ...] = ()
     exact: bool = False
     floor: float | None = None
+    optional: bool = False
 
     def make(self, trial: int = 0) -> tuple[Graph, list[Array]]:
         """The graph, which is alike in every trial, and this trial's inputs."""
