@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -29,17 +28,22 @@ def generate(
         float | None, typer.Option(metavar="P", help="Sample from the fewest tokens whose chances add up to P.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End the answer before this text. May be repeated.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
 ) -> None:
     """Generate text with a Hugging Face causal language model."""
     from devfw.language.model import LanguageModel, context_for
     from devfw.language.sampling import Sampling
     from devfw.language.source import Source
+    from devfw.language.text import Ending, cut_at
     from devfw.program.quantize import checked_weights
     from devfw.runtime.placement import Request
 
     # Whatever is wrong with the options is reported before the wait for torch and for the model.
     sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed)
+    ending = Ending.of(stop or None)
     checked_weights(weights)
     target = Request(device, precision).place().site.target
     source = Source(model)
@@ -47,7 +51,8 @@ def generate(
     context = context_for(source, tokens, sampling)
     with LanguageModel(source, context=context, weights=weights, device=target, precision=precision) as ready:
         times = [time.perf_counter()]
-        for piece in source.pieces(tokens, _timed(ready.tokens(tokens, **dataclasses.asdict(sampling)), times)):
+        answer = _timed(ready._tokens(tokens, ending, sampling), times)
+        for piece in cut_at(ending.strings, source.pieces(tokens, answer)):
             print(_shown(piece), end="", flush=True)
         print(flush=True)
     print(printable(f"{_rate(len(tokens), times)} on {target}."), file=sys.stderr)

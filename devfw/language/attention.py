@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -20,11 +20,15 @@ IMPLEMENTATION = "devfw"
 
 @dataclasses.dataclass
 class Cache:
-    """What one traced step knows of the cache. `written` collects each layer's keys, then its values."""
+    """What one traced step knows of the cache. `written` collects each layer's keys, then its values.
+
+    `tuned` holds the layers that `tunes_temperature` found, and that leave it to us for the time of the trace.
+    """
 
     positions: torch.Tensor
     context: int
     dtype: torch.dtype
+    tuned: Container[torch.nn.Module]
     written: list[torch.Tensor] = dataclasses.field(default_factory=list)
 
     def write(self, new: torch.Tensor, *, after_blank: bool) -> torch.Tensor:
@@ -62,6 +66,16 @@ def _with_sinks(shown: torch.Tensor, sinks: torch.Tensor, cache: Cache) -> torch
     return torch.where(entries <= cache.positions.view(-1, 1) + 1, bias, -math.inf)
 
 
+def tunes_temperature(module: Any) -> bool:
+    """Llama 4 scales some layers' queries by their positions, which it counts itself, from 0 in every call."""
+    return bool(getattr(module, "attn_temperature_tuning", False)) and not getattr(module, "use_rope", True)
+
+
+def _temperatures(module: Any, positions: torch.Tensor) -> torch.Tensor:
+    stretches = torch.div(positions + 1, module.floor_scale, rounding_mode="floor")
+    return (1 + module.attn_scale * stretches.float().log1p()).view(-1, 1)
+
+
 def _capped(
     query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, scale: float, softcap: float
 ) -> torch.Tensor:
@@ -88,6 +102,8 @@ def _attention(
     cache = _cache.get()
     if attention_mask is None or attention_mask.dtype != torch.bool or position_bias is not None:
         raise Unsupported(f"{type(module).__name__} masks or biases its attention in a way that devfw cannot cache")
+    if module in cache.tuned:
+        query = query * _temperatures(module, cache.positions)
     keys, values = (cache.write(x, after_blank=s_aux is not None) for x in (key, value))
     mask = attention_mask if s_aux is None else _with_sinks(attention_mask, s_aux, cache)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

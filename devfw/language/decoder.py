@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from devfw.language.sampling import Sampling
-from devfw.runtime import Model
+from devfw.runtime import Model, overflow
 
 # Each length of input needs a plan, so a prompt goes in chunks, and the last is padded to one of a few lengths.
 _CHUNK = 256
 _PADDING_STEP = 32
 
+_log = logging.getLogger(__name__)
+
 
 class Decoder:
-    def __init__(self, model: Model, context: int, *, cached: bool, one_by_one: bool = False) -> None:
+    """`wider` makes the model that takes over if this one overflows in fp16. Without it, an overflow is an error."""
+
+    def __init__(
+        self,
+        model: Model,
+        context: int,
+        *,
+        cached: bool,
+        one_by_one: bool = False,
+        wider: Callable[[], Model] | None = None,
+    ) -> None:
         self.model, self.context, self._is_cached = model, context, cached
+        self._wider = wider
         self._chunk = 1 if one_by_one else _CHUNK
         self._lock = threading.Lock()
         self._text: list[int] | None = None  # The text whose first `_filled` tokens are in the cache.
@@ -38,18 +52,36 @@ class Decoder:
 
         Texts may take turns: one that finds another in the cache is read again from its start.
         """
-        run = self.model.method(method)
         with self._lock:
-            if not self._is_cached:
-                length = max(_PADDING_STEP, 1 << (len(text) - 1).bit_length())
-                return run(*_inputs(text, 0, min(length, self.context)))
-            start = self._filled if text is self._text and self._filled < len(text) else 0
-            self._text = None
-            for first in range(start, len(text), self._chunk):
-                count = min(self._chunk, len(text) - first)
-                result = run(*_inputs(text, first, count if count == 1 else count + -count % _PADDING_STEP))
-            self._text, self._filled = text, len(text)
-            return result
+            try:
+                return self._read(method, text)
+            except overflow.Overflow:
+                if self._wider is None:
+                    self.model.reset()  # A backend may multiply the cache's stale entries by zero.
+                    raise
+            _log.warning("the model overflows in fp16, so it goes on with activations of float32, which is slower")
+            self.model.close()  # First, since the device may not hold both.
+            self.model, self._wider = self._wider(), None
+            return self._read(method, text)
+
+    def _read(self, method: str, text: list[int]) -> Any:
+        run = self.model.method(method)
+        if not self._is_cached:
+            length = max(_PADDING_STEP, 1 << (len(text) - 1).bit_length())
+            return overflow.or_raise(run, *_inputs(text, 0, min(length, self.context)))
+        start = self._filled if text is self._text and self._filled < len(text) else 0
+        self._text = None
+        for first in range(start, len(text), self._chunk):
+            count = min(self._chunk, len(text) - first)
+            length = count if count == 1 else count + -count % _PADDING_STEP
+            result = overflow.or_raise(run, *_inputs(text, first, length))
+        self._text, self._filled = text, len(text)
+        return result
+
+    def close(self) -> None:
+        with self._lock:
+            self._wider = None  # It holds the weights.
+            self.model.close()
 
 
 def _inputs(text: list[int], first: int, length: int) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import inspect
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from devfw.language import attention, private
 from devfw.language.recurrence import Recurrence, run_eagerly
 from devfw.program import Argument, Dim, Method, Program, Ref, Spec, StateRef, Tree
 from devfw.program.builder import Builder
-from devfw.program.walk import without_dead_calls
+from devfw.program.walk import substituted_method, without_dead_calls
 from devfw.support.wording import cause
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -54,12 +54,13 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.model, self._context, self._cache_dtype = model, context, cache_dtype
         self.takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        self.tuned = set() if cache_dtype is None else set(filter(attention.tunes_temperature, model.modules()))
         self.recurrence = None if cache_dtype is None or _has_only_attention(model) else Recurrence(model)
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self._cache_dtype is None:
             return (self._logits(input_ids=tokens[None])[0].index_select(0, positions[-1:])[0],)
-        cache = attention.Cache(positions, self._context, self._cache_dtype)
+        cache = attention.Cache(positions, self._context, self._cache_dtype, self.tuned)
         inputs = {"position_ids": positions[None]} if self.takes_positions else {}
         # With no mask at all, transformers would take a repeated position for the start of another text.
         plain = contextlib.nullcontext({"attention_mask": torch.ones_like(tokens)[None]})
@@ -79,20 +80,30 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
+def _changed(modules: Iterable[Any], name: str, value: object) -> Iterator[None]:
+    before = {module: getattr(module, name) for module in modules}
+    try:
+        for module in before:
+            setattr(module, name, value)
+        yield
+    finally:
+        for module, old in before.items():
+            setattr(module, name, old)
+
+
+@contextlib.contextmanager
 def _for_tracing(model: Any) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     implementation, experts = private.attention_implementation(model), private.experts_implementation(model)
-    # These branch on the positions, to stretch beyond the length that they were trained on. No context reaches there.
-    ropes = {
-        module: module.rope_type for module in modes if getattr(module, "rope_type", "") in ("dynamic", "longrope")
-    }
     try:
         model.eval()
-        for module in ropes:
-            module.rope_type = "default"
         if has_experts(model):
             model.set_experts_implementation("batched_mm")  # The others have shapes that depend on the data.
-        yield
+        # These branch on the positions, to stretch beyond the length that they were trained on. No context gets there.
+        ropes = [module for module in modes if getattr(module, "rope_type", "") in ("dynamic", "longrope")]
+        # The caller's autocast would be traced too, and a trace outlives the call.
+        with _changed(ropes, "rope_type", "default"), torch.autocast(model.device.type, enabled=False):
+            yield
     finally:
         if has_experts(model):
             model.set_experts_implementation(experts)
@@ -100,8 +111,6 @@ def _for_tracing(model: Any) -> Iterator[None]:
             model.set_attn_implementation(implementation)
         for module, mode in modes.items():
             module.training = mode
-        for module, rope_type in ropes.items():
-            module.rope_type = rope_type
 
 
 def export_steps(model: Any, context: int, *, half_cache: bool) -> Program:
@@ -128,6 +137,17 @@ def export_steps(model: Any, context: int, *, half_cache: bool) -> Program:
         ) from error
 
 
+def with_wide_cache(steps: Program) -> Program:
+    """What `export_steps` would have given without `half_cache`. The cache is all that its trace rounds to halves."""
+
+    def widened(argument: Argument) -> Argument:
+        return FLOAT32 if isinstance(argument, np.dtype) and argument == FLOAT16 else argument
+
+    methods = {name: substituted_method(method, widened) for name, method in steps.methods.items()}
+    state = {name: np.zeros(x.shape, FLOAT32) if name.startswith("cache.") else x for name, x in steps.state.items()}
+    return Program(methods, steps.weights, state)
+
+
 def _refuse_unless_causal(model: Any) -> None:
     """Some models with a causal class let a token see later ones, where a cache or padding would change the answer."""
     with _for_tracing(model):
@@ -147,7 +167,8 @@ def _export(model: Any, context: int, *, cached: bool, half_cache: bool) -> Prog
         length = 1 if step.recurrence else _EXAMPLE_LENGTH
         examples = (torch.zeros(length, dtype=torch.int64), torch.arange(length))
         axes = None if step.recurrence else [{0: torch.export.Dim.DYNAMIC}] * 2
-        traced = runtime.export(step, examples, dynamic_shapes=axes)
+        with _changed(step.tuned, "attn_temperature_tuning", False):
+            traced = runtime.export(step, examples, dynamic_shapes=axes)
     if changed := [name for name in traced.state if name.startswith("model.")]:
         raise Unsupported(f"it changes its buffer {changed[0]}, which would carry one text into the next")
     method = traced.methods["forward"]

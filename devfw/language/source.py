@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from devfw.errors import InputError, ProgramError, Unsupported
+from devfw.language.text import decoded
 from devfw.support.wording import cause
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 _LIMIT_NAMES = ("max_position_embeddings", "max_seq_len", "context_length")
-_LOOK_BACK = 4  # Tokens. A token's text may depend on those before it, for its leading space above all.
 
 
 class Source:
@@ -100,24 +100,23 @@ class Source:
         return tokens or [token for token in [tokenizer.bos_token_id] if token is not None]
 
     def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text of `tokens` as they come. A character that spans several of them waits for its last."""
+        """The text of `tokens` as they come, without the special ones."""
 
         def text_of(part: list[int]) -> str:
             return str(self.tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-        window = list(prompt[-_LOOK_BACK:])
-        given = text = text_of(window)
-        for token in tokens:
-            window.append(token)
-            text = text_of(window)
-            if len(text) > len(given) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
-                yield text[len(given) :]
-                if len(window) > 8 * _LOOK_BACK:
-                    window = window[-_LOOK_BACK:]
-                    text = text_of(window)
-                given = text
-        if len(text) > len(given):
-            yield text[len(given) :]
+        return decoded(text_of, prompt, tokens)
+
+    def special_ids(self, strings: Iterable[str]) -> set[int]:
+        """The tokens that are spelled like one of `strings`, and that no text shows."""
+        tokenizer = self.tokenizer
+        spelled = (tokenizer(string, add_special_tokens=False)["input_ids"] for string in strings)
+        singles = {ids[0] for ids in spelled if len(ids) == 1} - {tokenizer.unk_token_id}
+        return {
+            token
+            for token in singles
+            if tokenizer.decode([token]) != tokenizer.decode([token], skip_special_tokens=True)
+        }
 
 
 def _check_folder(name: str) -> None:

@@ -29,7 +29,8 @@ def remembered_steps(model: Any, context: int, *, half_cache: bool) -> Program:
     layout = [(name, x.shape, x.dtype, first_names.setdefault(x.data_ptr(), name)) for name, x in tensors.items()]
     sources = [inspect.getsource(module) for module in (attention, export, private, recurrence)]
     code = (devfw.__version__, torch.__version__, transformers.__version__, sources)
-    key = repr((code, type(model), model.config.to_json_string(), layout, context, half_cache))
+    settings = (context, half_cache, torch.get_default_dtype())
+    key = repr((code, type(model), model.config.to_json_string(), layout, settings))
     if (saved := devfw.cache.read(_NAMESPACE, key)) is not None:
         hollow = dfw.read(memoryview(saved))
     else:

@@ -15,12 +15,12 @@ QUICK = ("llama", "gpt2", "mistral", "gemma2", "lfm2")
 MAY_LACK_CACHE = ("gptj", "gpt_neo", "bloom", "falcon")
 
 
-def assert_steps_match(module, device, lengths, tolerance=2e-4, precision="fp32"):
+def assert_steps_match(module, device, lengths, tolerance=2e-4, precision="fp32", strict=True):
     tokens = some_tokens(lengths[-1])
     program = export_steps(module, lengths[-1] + 1, half_cache=precision == "fp16")
     with torch.no_grad():
         wanted = module.float()(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
-    with devfw.compile(program, device=device, precision=precision, strict=True) as model:
+    with devfw.compile(program, device=device, precision=precision, strict=strict) as model:
         decoder = Decoder(model, lengths[-1] + 1, cached=bool(program.state), one_by_one=takes_one_token(program))
         text = []
         for length in lengths:
@@ -47,6 +47,14 @@ def test_prompt_and_decode_steps(architecture):
 )
 def test_every_device(architecture, device):
     assert_steps_match(tiny_model(architecture), device, [9, 10, 11])
+
+
+@pytest.mark.filterwarnings("ignore::devfw.FallbackWarning")  # Its rotation is written in complex numbers.
+def test_llama_4_scales_its_queries_by_their_true_positions():
+    sizes = {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size_mlp": 96, "num_local_experts": 2}
+    module = tiny_model("llama4_text", **sizes, no_rope_layers=[1, 0], attention_chunk_size=8, floor_scale=4)
+    assert assert_steps_match(module, "reference", [9, 10, 11, 20], strict=False).state
+    assert module.model.layers[1].self_attn.attn_temperature_tuning
 
 
 def test_a_prompt_of_several_chunks_that_ends_at_the_last_learned_position():

@@ -66,7 +66,7 @@ ARCHITECTURES = {
 
 def tiny_model(architecture="llama", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(architecture, **_SIZES | ARCHITECTURES[architecture] | changes)
+    config = transformers.AutoConfig.for_model(architecture, **_SIZES | ARCHITECTURES.get(architecture, {}) | changes)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
