@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from devfw.fusion import Buffer, Expr, Layout, Write
 from devfw.ir.dtypes import BY_NAME, FLOAT16, FLOAT32, INT64, DType
-from devfw_vulkan.launch import FAULT_FLAG, Check, Hook, Launch, float_bits
+from devfw.kit import Buffer, Expr, IndexCheck, Layout, Write
+from devfw_vulkan.launch import FAULT_FLAG, Hook, Launch, float_bits
 from devfw_vulkan.linker import FIRST_CALL, Operand, Value
 
 _INDEX: Value = (0,)
@@ -90,7 +90,7 @@ class Lanes:
                 return start if layout.is_uniform(run) else self._plus(start, lane % run)
         return self._offset_at(layout, self._plus(_INDEX, lane))
 
-    def indexed(self, use: str, offset: Operand, index: Expr, lane: int, check: Check, stride: int) -> Value:
+    def indexed(self, use: str, offset: Operand, index: Expr, lane: int, check: IndexCheck, stride: int) -> Value:
         """`offset` moved by a checked index from the data. `use` is load or store."""
         hook = self._hook
         position = self.convert(self.value(index, lane), index.dtype, INT64)
@@ -113,7 +113,7 @@ class Lanes:
         first = lane - lane % 4 if quad else lane
         offset = self.offset(layout, first)
         if index:
-            offset = self.indexed("load", offset, index, first, Check(expr.source, size), stride)
+            offset = self.indexed("load", offset, index, first, IndexCheck(expr.source, size), stride)
         loaded = self._call(f"load{'4' * quad}_{storage(buffer)}", self._hook.address(buffer), offset)
         return self._call("lane", loaded, lane % 4) if quad else loaded
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from devfw.ir import Scalar
 from devfw.ir.dtypes import INT64, DType
-from devfw.ir.node import Scalar
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value, literal, type_name
 from devfw_cpu.isa import Isa
 

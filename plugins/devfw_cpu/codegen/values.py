@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from devfw.ir import Scalar
 from devfw.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
-from devfw.ir.node import Scalar
 
 if TYPE_CHECKING:
     from devfw_cpu.codegen.function import Function
