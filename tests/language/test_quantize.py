@@ -106,7 +106,8 @@ def test_a_quantized_model_on_every_device(module, program, device, weights, len
     ids = np.arange(length) * 7
     with devfw.compile(program, device=device, weights=weights, strict=True) as model:
         got = model(ids)
-    assert error_of(got, devfw.compile(program, device="reference", weights=weights)(ids)) < 1e-5
+    if device != "reference":
+        assert error_of(got, devfw.compile(program, device="reference", weights=weights)(ids)) < 1e-5
     # The errors of seven weights add up like those of independent draws.
     assert 0 < error_of(got, module(torch.from_numpy(ids)).detach().numpy()) < ERRORS[weights] * 7**0.5
 
