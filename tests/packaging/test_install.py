@@ -20,6 +20,13 @@ def output_of(*command, **settings):
     return finished.stdout
 
 
+def borrow_packages(python):
+    """The tests' own packages, torch among them, go behind a new environment's, to spare installing them."""
+    own = output_of(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip()
+    Path(own, "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    assert output_of(python, "-c", "import devfw; print(devfw.__file__)", cwd=python.parent).startswith(own)
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
@@ -53,10 +60,7 @@ def test_a_fresh_install_runs_the_examples(source, wheel, vulkan, tmp_path):
         arguments = ("run", examples / "sort.pte", "--input", examples / "digits.npy", "--strict", "--device", device)
         assert "[[1 1 2 3 3 4 5 5 6 9]]" in output_of(programs / "devfw", *arguments, cwd=tmp_path)
 
-    # The tests' own torch and transformers go behind the new environment's packages, to spare installing them.
-    own = output_of(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip()
-    Path(own, "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    assert output_of(python, "-c", "import devfw; print(devfw.__file__)", cwd=tmp_path).startswith(own)
+    borrow_packages(python)
     printed = output_of(python, examples / "classify.py", cwd=tmp_path)
     assert printed.splitlines()[0].endswith("analog clock")
     assert ("device: cpu:0" in printed) == ("No GPU was used" in printed)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.packaging.test_install import ROOT, output_of
+from tests.packaging.test_install import ROOT, borrow_packages, output_of
 
 pytestmark = pytest.mark.slow
 
@@ -15,12 +15,17 @@ SORTED = "[[1 1 2 3 3 4 5 5 6 9]]"
 CONFIG = 'device = "{}"\nstrict = true\n[backends.cpu]\nthreads = 1\n[backends.vulkan]\nfusion = false\n'
 
 
-def test_the_command_works_on_the_lowest_versions(vulkan, tmp_path):
-    uv, programs = (sys.executable, "-m", "uv"), tmp_path / "venv" / ("Scripts" if os.name == "nt" else "bin")
-    output_of(*uv, "venv", "--python", sys.executable, programs.parent)
-    # What the dependencies themselves need comes in its newest release, as it would for a user.
+def install_lowest(folder, *more):
+    """Gives the folder of its programs. What the dependencies need comes in its newest release, as for a user."""
+    uv = (sys.executable, "-m", "uv")
+    output_of(*uv, "venv", "--python", sys.executable, folder)
     lowest = ("--resolution", "lowest-direct", "--requirements", ROOT / "pyproject.toml")
-    output_of(*uv, "pip", "install", "--python", programs.parent, *lowest, ROOT)
+    output_of(*uv, "pip", "install", "--python", folder, *lowest, *more, ROOT)
+    return folder / ("Scripts" if os.name == "nt" else "bin")
+
+
+def test_the_command_works_on_the_lowest_versions(vulkan, tmp_path):
+    programs = install_lowest(tmp_path / "venv")
 
     def devfw(*arguments):
         return output_of(programs / "devfw", *arguments, cwd=tmp_path)
@@ -38,3 +43,14 @@ def test_the_command_works_on_the_lowest_versions(vulkan, tmp_path):
         assert SORTED in printed and f"on {device}" in printed
         assert "agree with the reference" in devfw("check", MODEL, "--input", DIGITS)
         assert "GFLOP/s" in devfw("profile", MODEL, "--input", DIGITS)
+
+
+def test_the_extras_work_on_their_lowest_versions(tmp_path):
+    """But for torch, which is gigabytes: the tests' own is borrowed."""
+    (tmp_path / "borrowed.txt").write_text("torch")
+    extras = ("--extra", "generate", "--extra", "examples", "--excludes", tmp_path / "borrowed.txt")
+    programs = install_lowest(tmp_path / "venv", *extras)
+    borrow_packages(programs / "python")
+    counting = ("--prompt", "1, 2, 3, 4, 5, 6,", "--max-new-tokens", "4", "--temperature", "0")
+    assert "7, 8" in output_of(programs / "devfw", "generate", "distilbert/distilgpt2", *counting, cwd=tmp_path)
+    assert "analog clock" in output_of(programs / "python", ROOT / "examples" / "classify.py", cwd=tmp_path)
