@@ -4,6 +4,7 @@ import itertools
 import json
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 from devfw.cli import app
@@ -28,6 +29,7 @@ def test_profile_names_the_source_ops_and_writes_a_trace(device, tmp_path):
         assert [event["name"] for event in events] == ["matvec"] * 3 + ["normalize"]
 
 
+@pytest.mark.against_reference
 def test_bench_compares_each_device_with_the_first(device):
     *_, last = devfw("bench", MODEL, "--device", "reference", "--device", device, "--warm-up", 0).splitlines()
     assert last.startswith(device.partition(":")[0])
