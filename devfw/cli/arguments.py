@@ -13,6 +13,9 @@ DataPaths = Annotated[
     list[Path] | None,
     typer.Option("--data", metavar="FILE", readable=False, help="A .ptd file with a .pte's weights. May be repeated."),
 ]
+Trusted = Annotated[
+    bool, typer.Option("--trusted/--untrusted", help="With --untrusted, a file that could run code is refused.")
+]
 DeviceName = Annotated[str | None, typer.Option(help="Such as vulkan:0 or cpu. By default, the best one.")]
 Precision = Annotated[str | None, typer.Option(help="native, fp32 or fp16.")]
 Weights = Annotated[str | None, typer.Option(help="Pack the weights as int8 or int4.")]

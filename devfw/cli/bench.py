@@ -25,9 +25,11 @@ def bench(
     inputs: arguments.InputPaths = None,
     warm_up: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Calls before the timed ones.")] = 2.0,
     data: arguments.DataPaths = None,
+    trusted: arguments.Trusted = True,
 ) -> None:
     """Time a model on each device, from host arrays to host arrays, and compare their outputs."""
-    program, values = program_and_inputs(model, data, method, arguments.input_paths(inputs, more_inputs))
+    paths = arguments.input_paths(inputs, more_inputs)
+    program, values = program_and_inputs(model, data, method, paths, trusted=trusted)
     names = device or [str(found) for found in devfw.devices() if found.type != "reference"] or ["reference"]
     targets = [devfw.Target.from_device(name) for name in names]
     width = max(len(str(target)) for target in targets)

@@ -11,6 +11,7 @@ from devfw.cli.arguments import (
     ModelPath,
     MoreInputPaths,
     Precision,
+    Trusted,
     input_paths,
 )
 from devfw.cli.inputs import program_and_inputs
@@ -25,10 +26,11 @@ def check(
     method: MethodName = None,
     inputs: InputPaths = None,
     data: DataPaths = None,
+    trusted: Trusted = True,
 ) -> None:
     """Compare a model with the reference, op by op, and name the first op that departs."""
     paths = input_paths(inputs, more_inputs)
-    program, values = program_and_inputs(model, data, method, paths)
+    program, values = program_and_inputs(model, data, method, paths, trusted=trusted)
     (name,) = program.methods
     with devfw.compile(program, device=device, precision=precision) as ready:
         report = ready.check(*values)

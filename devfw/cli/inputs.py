@@ -21,10 +21,10 @@ _NPY, _ZIP = b"\x93NUMPY", b"PK"
 
 
 def program_and_inputs(
-    model: Path, data: Sequence[Path] | None, name: str | None, paths: Sequence[Path]
+    model: Path, data: Sequence[Path] | None, name: str | None, paths: Sequence[Path], *, trusted: bool
 ) -> tuple[Program, list[Any]]:
     """The file's `flat_method`, and its inputs from `paths` or else at random."""
-    program, method = flat_method(Program.read(model, data), name)
+    program, method = flat_method(Program.read(model, data, trusted=trusted), name)
     return program, inputs_from_files(method, paths) if paths else random_inputs(method)
 
 

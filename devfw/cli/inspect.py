@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import devfw
-from devfw.cli.arguments import DataPaths, ModelPath
+from devfw.cli.arguments import DataPaths, ModelPath, Trusted
 from devfw.ir.dtypes import Array
 from devfw.program import Dim, Method, Ref, Spec, StateRef, Tree, WeightRef, walk
 from devfw.support.wording import counted, printable, size_in_bytes
@@ -20,9 +20,10 @@ def inspect(
     model: ModelPath,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every weight.")] = False,
     data: DataPaths = None,
+    trusted: Trusted = True,
 ) -> None:
     """Show a model's methods, inputs, outputs, operators, weights and device annotations. No device is opened."""
-    program = devfw.Program.read(model, data)
+    program = devfw.Program.read(model, data, trusted=trusted)
     devices = {ref: name for method in program.methods.values() for ref, name in method.devices.items()}
     report = {
         "methods": [_method(method) for method in program.methods.values()],

@@ -33,12 +33,13 @@ def profile(
         Path | None, typer.Option(metavar="FILE", readable=False, help="A JSON trace to write, for ui.perfetto.dev.")
     ] = None,
     data: arguments.DataPaths = None,
+    trusted: arguments.Trusted = True,
 ) -> None:
     """Time each kernel of a model on the device's own clock."""
     paths = arguments.input_paths(inputs, more_inputs)
     if trace:
         arguments.refuse_to_overwrite(trace, [model, *paths, *(data or ())])
-    program, values = program_and_inputs(model, data, method, paths)
+    program, values = program_and_inputs(model, data, method, paths, trusted=trusted)
     with devfw.compile(program, device=device, precision=precision) as ready:
         parts = methods.trace(ready.method(None), values)
         kernels = [(str(part.target.device), kernel) for part in parts for kernel in _kernels(part)]

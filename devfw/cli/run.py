@@ -19,6 +19,7 @@ from devfw.cli.arguments import (
     ModelPath,
     MoreInputPaths,
     Precision,
+    Trusted,
     input_paths,
     refuse_to_overwrite,
 )
@@ -42,12 +43,13 @@ def run(
         Path | None, typer.Option(metavar="FILE", readable=False, help="An .npz to write, with out0, out1...")
     ] = None,
     data: DataPaths = None,
+    trusted: Trusted = True,
 ) -> None:
     """Run a model once, and show or save its outputs."""
     paths = input_paths(inputs, more_inputs)
     if output:
         refuse_to_overwrite(output, [model, *paths, *(data or ())])
-    program, chosen = flat_method(devfw.Program.read(model, data), method)
+    program, chosen = flat_method(devfw.Program.read(model, data, trusted=trusted), method)
     values = inputs_from_files(chosen, paths) if paths else random_inputs(chosen)
     with devfw.compile(program, device=device, precision=precision, strict=strict or None) as ready:
         results = {f"out{position}": _saveable(result) for position, result in enumerate(ready(*values))}

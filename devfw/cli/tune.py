@@ -23,9 +23,11 @@ def tune(
     method: arguments.MethodName = None,
     inputs: arguments.InputPaths = None,
     data: arguments.DataPaths = None,
+    trusted: arguments.Trusted = True,
 ) -> None:
     """Measure kernel candidates for a model on this device, and remember the fastest for later runs."""
-    program, values = program_and_inputs(model, data, method, arguments.input_paths(inputs, more_inputs))
+    paths = arguments.input_paths(inputs, more_inputs)
+    program, values = program_and_inputs(model, data, method, paths, trusted=trusted)
     with devfw.compile(program, device=device, precision=precision) as ready:
         target = ready.target
         parts = [part for part in trace(ready.method(None), values) if part.backend.has("tune")]

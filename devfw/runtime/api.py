@@ -81,7 +81,11 @@ def load(
     strict: bool | None = None,
     options: Mapping[str, Any] | None = None,
     weights: str | None = None,
+    trusted: bool = True,
 ) -> Model:
-    """Read a `.pte`, `.pt2` or `.dfw` file and `compile` it. `data` names the `.ptd` files of a `.pte`."""
-    program = Program.read(path, data)
+    """Read a `.pte`, `.pt2` or `.dfw` file and `compile` it. `data` names the `.ptd` files of a `.pte`.
+
+    Unless `trusted`, a file that could run code is refused.
+    """
+    program = Program.read(path, data, trusted=trusted)
     return compile(program, device=device, precision=precision, strict=strict, options=options, weights=weights)
