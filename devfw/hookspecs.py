@@ -5,6 +5,9 @@ The first four hooks are required. A hook declares only the arguments that it wa
 A plugin may state what it was written for, in two attributes that both default to 1. One whose `INTERFACE_VERSION` is
 not devfw's is refused. One whose `OPSET_VERSION` is behind `devfw.ir.opset.VERSION` is never given a newer op,
 attribute or type.
+
+A plugin that is slow to find its devices may set `SECOND_CHOICE = True`. Auto-detection then asks it only where no
+other backend has a GPU.
 """
 
 from __future__ import annotations

@@ -27,6 +27,7 @@ class Backend:
         self.opset_version = getattr(plugin, "OPSET_VERSION", 1)
         if not isinstance(self.opset_version, int):
             raise BackendError(f"its OPSET_VERSION must be a whole number, not {self.opset_version!r}")
+        self.is_second_choice = bool(getattr(plugin, "SECOND_CHOICE", False))
         self._hooks = _hooks_of(plugin)
 
     def has(self, hook: str) -> bool:

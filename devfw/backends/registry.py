@@ -48,9 +48,10 @@ def _installed() -> list[_Entry]:
         return (point.dist and point.dist.name) or point.value
 
     entries: list[_Entry] = []
-    # devfw's own come first, so that no other package can take their names.
+    # devfw's own come first, so that no other package can take their names, unless they give way.
     for point in sorted(metadata.entry_points(group="devfw"), key=lambda p: (package(p) != "devfw", package(p))):
         name = point.name.lower()
+        entries = [entry for entry in entries if entry.name != name or not _gives_way(entry)]
         entries.append(_Entry(name, package(point), point.load, fault=_fault_of_name(name, entries)))
     return entries
 
@@ -60,13 +61,18 @@ _registered: dict[str, _Entry] = {}
 
 def _entries() -> list[_Entry]:
     with _lock:
-        return [*_installed(), *_registered.values()]
+        return [*(entry for entry in _installed() if entry.name not in _registered), *_registered.values()]
+
+
+def _gives_way(entry: _Entry) -> bool:
+    """A built-in second choice leaves its name to any other plugin, which may have had it first."""
+    return entry.origin == "devfw" and _bind(entry.name, entry.load()).is_second_choice
 
 
 def _fault_of_name(name: str, earlier: list[_Entry]) -> str:
     if not re.fullmatch(TYPE_PATTERN, name) or name == "auto":
         return f"{name!r} cannot name a device. Use a letter, then letters, digits, '_' or '-', and not 'auto'."
-    owner = next((entry for entry in earlier if entry.name == name), None)
+    owner = next((entry for entry in earlier if entry.name == name and not _gives_way(entry)), None)
     return f"it is a duplicate: the name {name!r} is already taken by {owner.origin}" if owner else ""
 
 
@@ -106,6 +112,14 @@ def backend(name: str) -> Backend:
         if entry.name == name:
             return _load(entry)
     raise DeviceError(f"no backend named {name!r} is installed")
+
+
+def is_second_choice(name: str) -> bool:
+    """Whether the backend's GPUs are wanted only where no other backend has one."""
+    try:
+        return backend(name).is_second_choice
+    except Error:
+        return False
 
 
 def available_targets(name: str) -> list[Target]:
