@@ -158,6 +158,7 @@ def _attention(node: Node, q: Array, k: Array, v: Array, *rest: Array) -> Any:
     scores = scores + extras.get("mask", 0)
     if "limit" in extras:
         scores = np.where(np.arange(k.shape[2]) < extras["limit"][:, None, :, None], scores, -math.inf)
+        v = np.where(np.arange(k.shape[2])[:, None] < extras["limit"].max(-1)[:, None, None, None], v, 0)
     top = scores.max(-1, keepdims=True)
     weights = np.exp(scores - np.where(top == -math.inf, 0, top))
     total = weights.sum(-1, keepdims=True)

@@ -50,10 +50,10 @@ def refusal(fallbacks: Iterable[Fallback], device: Device) -> Unsupported:
     )
 
 
-def warn(message: str) -> None:
-    """Issue a `FallbackWarning` that points at the caller's own line."""
+def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
+    """Issue a warning that points at the caller's own line."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, FallbackWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

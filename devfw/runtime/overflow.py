@@ -86,7 +86,7 @@ class Guard:
             raise Overflow(_PROBLEM)
         if self._placement not in _warned and not any(map(_brings_its_own, inputs)):
             _warned.add(self._placement)
-            fallbacks.warn(_PROBLEM)
+            fallbacks.warn(_PROBLEM, RuntimeWarning)
 
 
 def _is_spoiled(value: Any) -> bool:

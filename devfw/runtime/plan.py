@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from devfw.errors import Unsupported
 from devfw.ir import Constant, Graph, Node, evaluate, ops
-from devfw.runtime import partition, tensors
+from devfw.runtime import overflow, partition, tensors
 from devfw.runtime.declined import opened, spelled_out_for
 from devfw.runtime.fallbacks import Fallback, refusal, summary
 from devfw.runtime.handle import Handle
@@ -34,7 +34,8 @@ class Plan:
     """
 
     def __init__(self, graph: Graph, pieces: Sequence[str], placement: Placement) -> None:
-        builder = _Builder(spelled_out_for(placement.site, graph), pieces, placement)
+        self._guard = overflow.Guard(graph, placement)
+        builder = _Builder(spelled_out_for(placement.site, self._guard.graph), pieces, placement)
         self.steps, self.fallbacks = builder.steps, builder.fallbacks
         try:
             builder.add_steps()
@@ -62,7 +63,7 @@ class Plan:
                     for name, slot, shared in self._commits
                 }
             )
-        return results
+        return self._guard.checked(inputs, results)
 
     def destroy(self) -> None:
         while self.steps:

@@ -47,7 +47,8 @@ def check(device: Any, name: str, options: Mapping[str, Any] | None = None) -> R
     except Unsupported as error:
         return Result(name, "declined", str(error))
     except (Failure, Error) as error:
-        return Result(name, "failed", str(error))
+        is_optional = isinstance(error, Failure) and name in CASES and CASES[name].optional
+        return Result(name, "declined" if is_optional else "failed", str(error))
     except Exception as error:  # What a plugin returns can break the checks themselves.
         return Result(name, "failed", cause(error))
     return Result(name, "passed")

@@ -92,6 +92,7 @@ def attention(
     Each of the G key heads serves H / G neighbouring query heads. `mask` is a float that broadcasts to [B, H, L, S].
     `limit`, an integer that broadcasts to [B, L], hides the keys from that position on: causal attention counts up from
     1. A row that sees no key gives zeros. The node has both expanded, in the order that `attrs["extras"]` names them.
+    Keys and values beyond the largest limit of their batch entry take no part, even if they are not finite.
     A `softcap` other than 0 turns each scaled product `s` into `softcap * tanh(s / softcap)`, before the mask.
     """
     fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]

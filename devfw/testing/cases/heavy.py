@@ -117,6 +117,13 @@ def _packed(draw: Draw, rows: int, bits: int, group: int) -> Node:
     return ops.matmul(draw.input((rows, 128)), ops.permute(weight, (1, 0)))
 
 
+def _subnormal_scales(draw: Draw, rows: int, bits: int) -> Node:
+    """The weights are large enough for halves, but their scales lie below 2 ** -14."""
+    scales = ops.constant(np.arange(-80, 80).reshape(40, 4) * 12 * 2.0**-24, FLOAT16)
+    weight = ops.dequantize(draw.weight((40, 128 * bits // 8), UINT8), scales, bits=bits)
+    return ops.matmul(draw.input((rows, 128)), ops.permute(weight, (1, 0)))
+
+
 def _conv(draw: Draw, size: Window, dtype: DType = FLOAT32, constant: bool = True) -> Node:
     make_weight = draw.weight if constant else draw.input
     weight = make_weight((size.filters, *size.window, size.image[-1] // size.groups), dtype)
@@ -146,6 +153,16 @@ def _attention(draw: Draw, size: Heads) -> Node:
     return ops.attention(q, k, v, size.depth**-0.5, mask=mask, limit=limit, softcap=size.softcap)
 
 
+def _stale_cache(draw: Draw, queries: int, filled: tuple[int, int], dtype: DType = FLOAT32, depth: int = 32) -> Node:
+    """Each of two texts has filled a part of its cache. The rest holds what an overflow left there."""
+    shape, ends = (2, 2, max(filled) + 70, depth), np.reshape(filled, (2, 1))
+    is_stale = (np.arange(shape[2]) >= ends)[:, None, :, None]
+    k, v = (np.where(is_stale, draw.random.choice([np.nan, np.inf, -np.inf], shape), draw.values(shape)) for _ in "kv")
+    limit = draw.given(ends - np.arange(queries)[::-1], INT32)
+    q = draw.input((2, 4, queries, depth), dtype)
+    return ops.attention(q, draw.given(k, dtype), draw.given(v, dtype), depth**-0.5, limit=limit)
+
+
 def _causal(draw: Draw, dtype: DType) -> Node:
     q, k, v = (draw.input((1, 2, 70, 16), dtype) for _ in range(3))
     return ops.attention(q, k, v, 0.25, limit=ops.constant(np.arange(1, 71), INT64))
@@ -162,6 +179,7 @@ def cases() -> Iterator[Case]:
     yield Case("matmul-long_half_sum", _long_half_sum, exact=True)
     packings = {"int8_row": (1, 8, 128), "int8": (35, 8, 128), "int4_row": (1, 4, 32), "int4": (35, 4, 32)}
     yield from family("matmul-packed", _packed, packings)
+    yield from family("matmul-subnormal_scales", _subnormal_scales, {"int8_row": (1, 8), "int4": (35, 4)})
 
     yield from family("conv", _conv, {name: (size,) for name, size in _CONVS.items()})
     halves = ("1x1", "3x3", "stem", "grouped", "depthwise")
@@ -184,3 +202,6 @@ def cases() -> Iterator[Case]:
     }
     yield from family("attention-float16", _attention, in_halves)
     yield from family("attention-causal", _causal, by_name(frozenset({FLOAT16, FLOAT32})))
+    stale = {"one_query": (1, (5, 601)), "prompt": (37, (37, 90)), "odd_depth": (3, (0, 9), FLOAT32, 5)}
+    stale |= {f"float16-{name}": (*stale[name], FLOAT16) for name in ("one_query", "prompt")}
+    yield from family("attention-stale_cache", _stale_cache, stale, optional=True)
