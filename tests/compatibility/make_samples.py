@@ -5,7 +5,8 @@ From the repository's root, with the release checked out at OLD:
     PYTHONPATH=$OLD:$OLD/plugins:. python -P -m tests.compatibility.make_samples tests/compatibility/0.1.0
 
 Each program goes into NAME.dfw and NAME.pickle. NAME.npz has the calls that were made in turn, with what the release
-gave on `reference`, which is first held to eager PyTorch. `devfw.toml` is written by hand.
+gave on `reference`, which is first held to eager PyTorch. The .dfw files without a pickle are converted from the
+fixtures of tests/pte, and first held to their answers. `devfw.toml` is written by hand.
 """
 
 import copy
@@ -24,9 +25,11 @@ import devfw
 import devfw.testing
 from tests.compatibility import surface
 from tests.compatibility.outputs import Extremes
+from tests.pte import samples as fixtures
 from tests.runtime.helpers import FourHooks
 
 ROWS = torch.export.Dim("rows", min=1, max=64)
+CONVERTED = ["int8_xnnpack", "dynamic4_xnnpack", "kvcache_xnnpack", "weights4_vulkan", "fused_vulkan", "loops_portable"]
 
 
 class Function(nn.Module):
@@ -111,6 +114,20 @@ def write_program(path, module, calls, keywords, tolerance):
     np.savez(path.with_suffix(".npz"), **arrays)
 
 
+def write_converted(path):
+    program, calls = devfw.Program.read(fixtures.pte(path.name)), list(fixtures.calls(path.name))
+    program.save(path.with_suffix(".dfw"))
+    arrays = {"methods": [method for method, _, _ in calls]}
+    with devfw.compile(program, device="reference") as model:
+        fixtures.assert_right(path.name, model, program)
+        model.reset()
+        for turn, (method, inputs, _) in enumerate(calls):
+            outputs = pytree.tree_leaves(model.method(method)(*inputs))
+            arrays |= {f"{turn}.in{position}": x for position, x in enumerate(inputs)}
+            arrays |= {f"{turn}.out{position}": output for position, output in enumerate(outputs)}
+    np.savez(path.with_suffix(".npz"), **arrays)
+
+
 class Doubling(FourHooks):
     """A wrong backend, so that a report has a departure in it."""
 
@@ -144,7 +161,10 @@ def main(folder):
     (folder / "programs").mkdir(parents=True, exist_ok=True)
     for name, sample in programs().items():
         write_program(folder / "programs" / name, *sample)
+    for name in CONVERTED:
+        write_converted(folder / "programs" / name)
     write_values(folder)
+    (folder / "calls.txt").write_text("\n".join(surface.calls()) + "\n")
     (folder / "names.txt").write_text("\n".join(surface.names()) + "\n")
     (folder / "flags.txt").write_text("\n".join(surface.flags()) + "\n")
 

@@ -13,8 +13,9 @@ def assert_answers_as_before(name, model, program):
     """Make the sample's calls in turn, and give the last result."""
     with np.load(PROGRAMS / f"{name}.npz") as saved:
         for turn, method in enumerate(saved["methods"].tolist()):
-            (spec,), outputs = program.methods[method].inputs, program.methods[method].outputs
-            result = model.method(method)(saved[f"{turn}.in"].astype(spec.dtype))
+            specs, outputs = program.methods[method].inputs, program.methods[method].outputs
+            inputs = [saved[key] for key in saved if key.startswith(f"{turn}.in")]
+            result = model.method(method)(*(x.astype(spec.dtype) for x, spec in zip(inputs, specs, strict=True)))
             leaves = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else [result]
             expected = [saved[key] for key in saved if key.startswith(f"{turn}.out")]
             tolerance = _TOLERANCES.get(name, 1e-4)

@@ -1,4 +1,4 @@
-"""The public names and flags of the devfw that is imported, one a line, for `make_samples` to freeze."""
+"""The public names, flags and calls of the devfw that is imported, one a line, for `make_samples` to freeze."""
 
 import importlib
 import inspect
@@ -68,6 +68,12 @@ def names():
             ):
                 paths.append(f"{module}:{name}")
     return sorted({line for path in [*paths, *ENTRY_POINTS, *OTHERS] for line in _lines(path)})
+
+
+def calls():
+    """What a saved program may name. The release keeps its table here, and fills it as the runtime is imported."""
+    importlib.import_module("devfw.runtime")
+    return sorted(pkgutil.resolve_name("devfw.frontends.table:TABLE"))
 
 
 def flags():

@@ -9,12 +9,15 @@ import pytest
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 import devfw
+from devfw.lowering.scope import host_reason
+from devfw.program import Call
 from tests.compatibility.outputs import Extremes
 from tests.compatibility.samples import FOLDER, PROGRAMS, assert_answers_as_before
 
 pytestmark = pytest.mark.filterwarnings("ignore::devfw.FallbackWarning")
 
-NAMES = sorted(path.stem for path in PROGRAMS.glob("*.npz"))
+NAMES = sorted(path.stem for path in PROGRAMS.glob("*.pickle"))
+CONVERTED = sorted({path.stem for path in PROGRAMS.glob("*.dfw")} - set(NAMES))
 NEED_TORCH = ("call_in_torch", "data_dependent")
 
 
@@ -29,6 +32,17 @@ def test_a_dfw_file(name, device):
         assert_answers_as_before(name, model, program)
         model.reset()
         assert_answers_as_before(name, model, program)
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_a_dfw_file_that_was_a_pte(name):
+    program = devfw.Program.read(PROGRAMS / f"{name}.dfw")
+    with devfw.compile(program, device="reference", strict=True) as model:
+        assert_answers_as_before(name, model, program)
+
+
+def test_every_call_that_a_file_may_hold_still_runs_without_torch():
+    assert [op for op in (FOLDER / "calls.txt").read_text().split() if host_reason(Call(op, (), ()))] == []
 
 
 @pytest.mark.parametrize("name", NAMES)
