@@ -99,10 +99,24 @@ class Tree:
 
 
 @dataclass(frozen=True)
+class Declaration:
+    """How the Python function behind a method takes its arguments.
+
+    `positional` names the parameters that positional arguments fill, whether or not the example gave them. `defaults`
+    is a dict of those defaults that are constants. With `ignores_order`, the order within no dict matters.
+    """
+
+    positional: tuple[str, ...]
+    defaults: Tree
+    ignores_order: bool = False
+
+
+@dataclass(frozen=True)
 class Method:
     """`parameters` is a dict by parameter name, in the order in which positional arguments bind.
 
-    `results` has one entry for each of `outputs`. `updates` gives the next value of each piece of state that changes.
+    `results` has one entry for each of `outputs`, and then the new value of each input whose position is among
+    `changed_inputs`. `updates` gives the next value of each piece of state that changes.
     `devices` holds the device annotations of tensors inside the method; a tensor without one is on "cpu:0".
     """
 
@@ -115,6 +129,9 @@ class Method:
     results: tuple[Argument, ...] = field(repr=False)
     updates: Mapping[str, Argument] = field(default_factory=dict, repr=False)
     devices: Mapping[Ref | WeightRef | StateRef, str] = field(default_factory=dict, repr=False)
+    # Older pickles lack these two, and find them on the class. So they cannot have a default factory.
+    changed_inputs: tuple[int, ...] = field(default=(), repr=False)
+    declaration: Declaration | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,8 @@ from devfw.pytorch.calls import CallWriter
 from devfw.pytorch.functional import decompositions
 from devfw.pytorch.private import pytree
 from devfw.pytorch.program import traced_value, warn_of_training
-from devfw.pytorch.signature import InputSizes, Sizes, is_variable
+from devfw.pytorch.signature import is_variable
+from devfw.pytorch.sizes import InputSizes, Sizes
 from devfw.pytorch.values import snapshot, tensor_from
 from devfw.pytorch.watch import WatchedWeight
 from devfw.runtime import Model, compile, fallbacks

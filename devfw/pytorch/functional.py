@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,19 @@ from devfw.errors import Unsupported
 from devfw.lowering.table import TABLE
 from devfw.pytorch import private
 from devfw.pytorch.private import pytree
+from devfw.pytorch.values import TYPES_BY_NUMBER
+
+
+def _default(parameter: Any) -> Any:
+    """A schema gives a type by its number."""
+    is_type = isinstance(parameter.default_value, int) and "ScalarType" in str(parameter.real_type)
+    return TYPES_BY_NUMBER[parameter.default_value] if is_type else parameter.default_value
 
 
 def bound_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of an op's call in the order of its schema, with defaults filled in."""
     return {
-        parameter.name: args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        parameter.name: args[position] if position < len(args) else kwargs.get(parameter.name, _default(parameter))
         for position, parameter in enumerate(private.schema(op).arguments)
     }
 
@@ -36,6 +43,13 @@ def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
     if tensor.layout != torch.strided:
         raise Unsupported("sparse tensors are not supported: convert them with .to_dense()")
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied weights."""
+    if tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    return private.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def is_check(target: object) -> bool:

@@ -4,14 +4,18 @@ torch's compiler takes seconds to import, so each function brings in the part th
 """
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
 __all__ = ["HigherOrderOperator", "OpOverload", "pytree"]
+
+_BOOKKEEPING = {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
 
 def schema(op: Any) -> Any:
@@ -22,9 +26,14 @@ def has_kernel(op: Any) -> bool:
     return bool(torch._C._dispatch_has_kernel(op.name()))
 
 
-def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own table of them, which has those that are None too."""
-    return module._buffers  # type: ignore[no-any-return]
+def tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps its buffers, those that are None too, and its children."""
+    return [table for table in (module._buffers, module._modules) if isinstance(table, dict)]
+
+
+def is_bookkeeping(name: object) -> bool:
+    """Whether an attribute of a module is torch's own."""
+    return name in _BOOKKEEPING
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -44,11 +53,26 @@ def mark_copy_on_write(tensor: torch.Tensor) -> None:
     torch._lazy_clone(tensor.detach())
 
 
-def map_with_shapes(function: Callable[[Any, Any], Any], examples: Any, dynamic_shapes: Any) -> Any:
+def map_with_shapes(function: Callable[..., Any], examples: Any, *dynamic_shapes: Any) -> Any:
     """`function(example, its entry in dynamic_shapes)` for each example, matched as export matches them."""
     from torch.export.dynamic_shapes import _tree_map_with_path
 
-    return _tree_map_with_path(lambda _, *pair: function(*pair), examples, dynamic_shapes, tree_name="inputs")
+    return _tree_map_with_path(lambda _, *pair: function(*pair), examples, *dynamic_shapes, tree_name="inputs")
+
+
+def data_errors() -> tuple[type[Exception], ...]:
+    """What a trace raises when Python asks for the value of a tensor."""
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return GuardOnDataDependentSymNode, DataDependentOutputException
+
+
+@contextlib.contextmanager
+def unlogged_failures() -> Iterator[None]:
+    """torch logs a whole traceback for an op that fails in a trace, and then raises the error as well."""
+    with mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
+        yield
 
 
 def user_error() -> type[Exception]:

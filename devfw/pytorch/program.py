@@ -14,9 +14,11 @@ from devfw.ir.dtypes import Array
 from devfw.program import Argument, Method, Program, Ref, StateRef, WeightRef, walk
 from devfw.pytorch import private
 from devfw.pytorch.calls import ROOT, CallWriter, draws_random_numbers
-from devfw.pytorch.functional import functional, named_arguments
-from devfw.pytorch.signature import InputSizes, Sizes, is_variable, leaf_names, parameters_of, tree_of
-from devfw.pytorch.values import numpy_type, snapshot
+from devfw.pytorch.functional import functional, identity, named_arguments
+from devfw.pytorch.signature import is_variable, leaf_names, parameters_of, tree_of
+from devfw.pytorch.sizes import InputSizes, Sizes
+from devfw.pytorch.trace import LENT, Trace
+from devfw.pytorch.values import snapshot
 
 
 def _stored_tensor(exported: ExportedProgram, target: str) -> torch.Tensor:
@@ -26,20 +28,8 @@ def _stored_tensor(exported: ExportedProgram, target: str) -> torch.Tensor:
     return tensor
 
 
-def _identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied weights."""
-    if tensor.layout != torch.strided or not tensor.numel():
-        return id(tensor)
-    return private.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
 def _changed_tensors(exported: ExportedProgram) -> Iterator[torch.Tensor]:
     for output in exported.graph_signature.output_specs:
-        if output.kind == OutputKind.USER_INPUT_MUTATION:
-            raise Unsupported(
-                f"the model changes its input {output.target!r} in place, but devfw never writes to inputs. "
-                "Clone the input in the model first, or keep the value in a buffer."
-            )
         if output.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
             yield _stored_tensor(exported, output.target)
 
@@ -48,51 +38,60 @@ class _Tensors:
     """The tensors that the methods share, each under one name. One that any method changes is state."""
 
     def __init__(self, methods: Mapping[str, ExportedProgram]) -> None:
-        self._changed = {_identity(tensor) for exported in methods.values() for tensor in _changed_tensors(exported)}
+        self._changed = {identity(tensor) for exported in methods.values() for tensor in _changed_tensors(exported)}
         self._references: dict[Hashable, WeightRef | StateRef] = {}
         self.by_name: dict[str, torch.Tensor] = {}
 
     def reference(self, exported: ExportedProgram, target: str) -> WeightRef | StateRef:
         tensor = _stored_tensor(exported, target)
-        identity = _identity(tensor)
-        if identity not in self._references:
-            plain = target.removeprefix(f"{ROOT}.")
+        key = identity(tensor)
+        if key not in self._references:
+            plain = target.removeprefix(f"{ROOT}.").removeprefix(LENT).replace("/", ".")
             candidates = itertools.chain([plain], (f"{plain}_{count}" for count in itertools.count(1)))
             name = next(candidate for candidate in candidates if candidate not in self.by_name)
             self.by_name[name] = tensor
-            self._references[identity] = StateRef(name) if identity in self._changed else WeightRef(name)
-        return self._references[identity]
+            self._references[key] = StateRef(name) if key in self._changed else WeightRef(name)
+        return self._references[key]
 
 
 def traced_value(value: Any) -> Any:
     return value.meta.get("val") if isinstance(value, torch.fx.Node) else value
 
 
-def _method(name: str, exported: ExportedProgram, tensors: _Tensors, minimums: Mapping[str, int]) -> Method:
-    signature, sizes = exported.graph_signature, Sizes(exported.range_constraints, minimums)
+def _method(
+    name: str, trace: Trace, exported: ExportedProgram, tensors: _Tensors, minimums: Mapping[str, int]
+) -> Method:
+    """`exported` is the functional form of `trace`."""
+    signature, sizes = exported.graph_signature, Sizes(exported.range_constraints, minimums, trace.pinned)
     bound: list[Argument] = []
     given: list[Any] = []
+    by_name: dict[str, Any] = {}
     numbers = itertools.count()
     for spec, node in zip(signature.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind == InputKind.USER_INPUT:
             given.append(spec.arg.value if isinstance(spec.arg, ConstantArgument) else traced_value(node))
             bound.append(Ref(next(numbers)) if is_variable(given[-1]) else given[-1])
+            by_name[node.name] = bound[-1]
         else:
             bound.append(None if spec.target is None else tensors.reference(exported, spec.target))
     parameters, inputs = parameters_of(exported, given), list(filter(is_variable, given))
     input_names = list(leaf_names(parameters))
 
     writer = CallWriter(len(inputs), tensors.by_name)
-    InputSizes(writer, inputs, input_names).write_checks()
+    InputSizes(writer, inputs, input_names).write_checks(trace.branches, trace.guards, trace.harmless)
     written = writer.write(exported.graph_module, bound)
-    returned, results, updates = [], [], {}
+    returned, results, updates, changes = [], [], {}, {}
     for spec, value, result in zip(signature.output_specs, exported.graph.output_node().args[0], written, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             returned.append(spec.arg.value if isinstance(spec.arg, ConstantArgument) else traced_value(value))
             results += [result] if is_variable(returned[-1]) else []
+        elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+            target = by_name[spec.target]
+            changes[target.id] = _fitted(writer, result, traced_value(value), target, inputs[target.id])
         elif spec.target is not None:
-            state = _stored_tensor(exported, spec.target)
-            updates[tensors.reference(exported, spec.target).name] = _fitted(writer, result, traced_value(value), state)
+            state, first = tensors.reference(exported, spec.target), _stored_tensor(exported, spec.target)
+            updates[state.name] = _fitted(writer, result, traced_value(value), state, first)
+    results += changes.values()
     returns = tree_of(exported.call_spec.out_spec, iter(returned))
     output_names = [path if path[:1].isalpha() else f"out{index}" for index, path in enumerate(leaf_names(returns))]
     return Method(
@@ -104,15 +103,18 @@ def _method(name: str, exported: ExportedProgram, tensors: _Tensors, minimums: M
         calls=walk.without_dead_calls(writer.calls, (*results, *updates.values())),
         results=tuple(results),
         updates=updates,
+        changed_inputs=tuple(changes),
+        declaration=trace.declaration,
     )
 
 
-def _fitted(writer: CallWriter, result: Argument, traced: torch.Tensor, state: torch.Tensor) -> Argument:
+def _fitted(
+    writer: CallWriter, result: Argument, traced: torch.Tensor, target: Argument, old: torch.Tensor
+) -> Argument:
     """torch leaves the cast and the broadcast of a final `copy_` to whoever writes the value back."""
-    if traced.dtype == state.dtype and tuple(map(str, traced.shape)) == tuple(map(str, state.shape)):
+    if traced.dtype == old.dtype and tuple(map(str, traced.shape)) == tuple(map(str, old.shape)):
         return result
-    empty = writer.call("aten.zeros.default", tuple(state.shape), numpy_type(state.dtype), None, None, None)
-    return writer.call("aten.copy.default", empty, result, False)
+    return writer.call("aten.copy.default", target, result, False)
 
 
 def warn_of_training(traced: torch.fx.GraphModule) -> None:
@@ -133,12 +135,12 @@ def warn_of_training(traced: torch.fx.GraphModule) -> None:
         )
 
 
-def program_of(methods: Mapping[str, ExportedProgram], minimums: Mapping[str, int]) -> Program:
-    for exported in methods.values():
-        warn_of_training(exported.graph_module)
-    methods = {name: functional(exported) for name, exported in methods.items()}
+def program_of(traces: Mapping[str, Trace], minimums: Mapping[str, int]) -> Program:
+    for trace in traces.values():
+        warn_of_training(trace.exported.graph_module)
+    methods = {name: functional(trace.exported) for name, trace in traces.items()}
     tensors = _Tensors(methods)
-    written = {name: _method(name, exported, tensors, minimums) for name, exported in methods.items()}
+    written = {name: _method(name, traces[name], exported, tensors, minimums) for name, exported in methods.items()}
     used: list[Argument] = []
     for method in written.values():
         used += walk.leaves(walk.body(method))

@@ -1,22 +1,28 @@
 """Getting an ExportedProgram from any callable, including those on which torch.export alone would stumble."""
 
 import contextlib
-import inspect
+import functools
 import operator
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind
 
-from devfw.errors import InputError
-from devfw.pytorch import private
+from devfw.errors import Unsupported
+from devfw.program import Declaration
+from devfw.pytorch import branches, private, records
 from devfw.pytorch.calls import ROOT
+from devfw.pytorch.examples import Answer, Example, returnable
 from devfw.pytorch.functional import quiet_torch
 from devfw.pytorch.private import pytree
-from devfw.pytorch.values import tensor_from
+from devfw.pytorch.state import State
+
+LENT = "_devfw_lent_"  # Begins the name of a buffer that stands for a plain attribute. Slashes part its path.
 
 
 def _recurrent_shapes(x: torch.Tensor, first_state: Any, *settings: Any) -> tuple[torch.Tensor, ...]:
@@ -38,124 +44,108 @@ def tracing_mode() -> Iterator[None]:
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(private.traced_as(recurrent, _recurrent_shapes))
-        warnings.filterwarnings("ignore", message=r"The tensor attributes? .*\._flat_weights")
+        stack.enter_context(private.unlogged_failures())
         yield
 
 
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-    except ValueError:  # A function written in C.
-        return inspect.signature(lambda *args, **kwargs: None)
-
-
-def _unless_cache(value: Any) -> Any:
-    """A Hugging Face cache of keys and values is no container that export can return."""
-    return None if any(kind.__name__.endswith("Cache") for kind in type(value).__mro__) else value
-
-
 class _Traced(torch.nn.Module):  # type: ignore[misc]
-    """Any callable as the `forward` of a module, with its own signature and its owner's weights."""
+    """Any callable as the `forward` of a module, with its own signature and its owner's weights and state."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, example: Example, state: State) -> None:
         super().__init__()
+        function = example.function
+        self.notes = _Notes()
         owner = getattr(function, "__self__", function)
         if isinstance(owner, torch.nn.Module):
             self.add_module(ROOT, owner)
+        names = {path: LENT + path.replace(".", "/") for path in state.lent}
+        for path, name in names.items():
+            self.register_buffer(name, state.lent[path])
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            buffers = [(module, *entry) for module in self.modules() for entry in private.own_buffers(module).items()]
-            return _with_buffers_kept(buffers, pytree.tree_map(_unless_cache, function(*args, **kwargs)))
+            lent = {path: getattr(self, name) for path, name in names.items()}
+            call = functools.partial(self.notes.call, function, *records.unpacked((args, kwargs)))
+            return state.traced(call, lent, set(map(id, self.buffers())))
 
-        forward.__signature__ = _signature(function)  # type: ignore[attr-defined]
+        forward.__signature__ = example.signature  # type: ignore[attr-defined]
         self.forward = forward
 
 
-def _with_buffers_kept(buffers: list[tuple[torch.nn.Module, str, Any]], outputs: Any) -> Any:
-    """Turn each `self.buffer = value` into a write in place. Below the root module, export would lose it."""
-    writes = []
-    for module, name, old in buffers:
-        new = private.own_buffers(module).get(name)
-        if new is old or new is None or old is None:
-            continue
-        private.own_buffers(module)[name] = old
-        if (new.shape, new.dtype) == (old.shape, old.dtype):
-            writes.append((old, new.clone()))
-        else:
-            warnings.warn(f"the buffer {name!r} gets a new shape or type, so later calls will not see it", stacklevel=1)
-    if writes:
-        outputs = pytree.tree_map_only(torch.Tensor, torch.clone, outputs)
-    for old, new in writes:
-        old.copy_(new)
-    return outputs
+class _Notes:
+    """What a call does that leaves no mark in its graph."""
 
+    def __init__(self) -> None:
+        self.comparisons: list[branches.Comparison] = []
+        self.changes_containers = False
 
-def _own_tensor(value: Any) -> Any:
-    """Export would take one tensor that is given twice for one input."""
-    if isinstance(value, np.ndarray):
-        return tensor_from(value)
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
-
-
-def _widened(value: Any, sizes: Any) -> Any:
-    """An example with each dynamic axis of size 1 repeated."""
-    if isinstance(value, torch.Tensor) and sizes is not None:
-        for axis, size in sizes.items() if isinstance(sizes, dict) else enumerate(sizes):
-            is_dynamic = size is not None and not isinstance(size, int) and size != torch.export.Dim.STATIC
-            if is_dynamic and value.shape[axis] == 1:
-                value = torch.cat([value, value], axis)
-    return value
-
-
-def _answers_alike(module: torch.nn.Module, exported: ExportedProgram, args: Any, kwargs: Any) -> bool:
-    answers = []
-    for run in (module, exported.module(check_guards=False)):
-        saved = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        before, structure = pytree.tree_flatten(records.packed((args, kwargs)))
         try:
-            answer = pytree.tree_leaves(run(*pytree.tree_map(_own_tensor, args), **kwargs))
-            answers.append([torch.as_tensor(leaf).clone() for leaf in answer if leaf is not None])
-        finally:
-            for buffer, value in saved:
-                buffer.copy_(value)
-    return len(answers[0]) == len(answers[1]) and all(
-        a.shape == b.shape and torch.allclose(a, b, 1e-3, 1e-3, equal_nan=True) for a, b in zip(*answers, strict=True)
-    )
+            with branches.assumed_comparisons() as self.comparisons:
+                result = function(*args, **kwargs)
+        except private.data_errors() as error:  # On its way out through torch, it would have the graph printed.
+            frames = traceback.extract_tb(error.__traceback__)
+            last = next(frame for frame in reversed(frames) if not branches.is_library(frame.filename, ["torch"]))
+            raise Unsupported(
+                f"torch.export cannot trace the model, because it branches on data, at {last.filename}:{last.lineno}:\n"
+                f'  {last.line}\nUse torch.cond there, or torch.compile(model, backend="devfw").'
+            ) from error
+        after, new_structure = pytree.tree_flatten(records.packed((args, kwargs)))
+        self.changes_containers = structure != new_structure or any(map(operator.is_not, before, after))
+        return returnable(result)
 
 
-def _export_dynamic(module: _Traced, given: inspect.BoundArguments, args: Any, kwargs: Any, shapes: Any) -> Any:
-    """Left to itself, export fixes every axis that has size 1 in the example."""
-    by_position = list(shapes) if isinstance(shapes, tuple | list) else None
-    examples = given.arguments if by_position is None else list(given.arguments.values())
-    wide = private.map_with_shapes(_widened, examples, by_position or shapes)
-    if all(map(operator.is_, pytree.tree_leaves(wide), pytree.tree_leaves(examples))):
-        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
-    try:
-        with private.sizes_of_one_stay_dynamic():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
-    except (private.user_error(), ValueError):
-        # Some of torch's own ops still ask whether a size is 1. A wider example avoids that, but would also avoid a
-        # branch that the model has for size 1, so the real example must confirm the graph.
-        replacements = dict(zip(map(id, pytree.tree_leaves(examples)), pytree.tree_leaves(wide), strict=True))
-        wide_args, wide_kwargs = pytree.tree_map(lambda leaf: replacements[id(leaf)], (args, kwargs))
-        exported = torch.export.export(module, wide_args, wide_kwargs, dynamic_shapes=shapes, strict=False)
-        if not _answers_alike(module, exported, args, kwargs):
-            raise
-        return exported
+@dataclass
+class Trace:
+    """One exported method. It stands for its function at the sizes where its conditions hold.
+
+    `branches` are the conditions of the model's own code, and `guards` those of libraries. `harmless` lists the sizes
+    of 0 and 1 at which a branch may fail.
+    """
+
+    exported: ExportedProgram
+    example: Any = None
+    notes: _Notes = field(default_factory=_Notes)
+    harmless: set[tuple[sympy.Symbol, int]] = field(default_factory=set)
+    declaration: Declaration | None = None
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The traced value of each leaf of the arguments."""
+        nodes = self.exported.graph.find_nodes(op="placeholder")
+        return [
+            spec.arg.value if isinstance(spec.arg, ConstantArgument) else node.meta.get("val")
+            for spec, node in zip(self.exported.graph_signature.input_specs, nodes, strict=True)
+            if spec.kind == InputKind.USER_INPUT
+        ]
+
+    @property
+    def branches(self) -> Sequence[sympy.Basic]:
+        implied = branches.implied_comparisons(self.exported.graph) if self.example else ()
+        unguarded = [comparison.condition() for comparison in (*self.notes.comparisons, *implied)]
+        return [condition for condition in (*branches.guards(self.inputs)[0], *unguarded) if condition.free_symbols]
+
+    @property
+    def guards(self) -> Sequence[sympy.Basic]:
+        return branches.guards(self.inputs)[1]
+
+    @property
+    def pinned(self) -> set[sympy.Basic]:
+        """The sizes that must be 1, and that torch has left symbolic all the same."""
+        return {each.lhs for each in (*self.branches, *self.guards) if isinstance(each, sympy.Eq) and each.rhs == 1}
+
+    def answer(self, example: Example) -> Answer:
+        """What the graph gives in torch, with no check of sizes, and on copies of its state."""
+        module = self.exported.module(check_guards=False)
+        module.validate_inputs = False
+        for part in module.modules():
+            for name, buffer in list(part.named_buffers(recurse=False)):
+                setattr(part, name, buffer.clone())
+        return example.answer(module)
 
 
-def trace(function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], dynamic_shapes: Any) -> ExportedProgram:
+def trace(example: Example, state: State, dynamic_shapes: Any) -> Trace:
     """Call this within `tracing_mode`."""
-    module, signature = _Traced(function), _signature(function)
-    args = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
-    # Keywords in the order of the signature can also be given by position later.
-    kwargs = {name: kwargs[name] for name in (*signature.parameters, *kwargs) if name in kwargs}
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-    args, kwargs = pytree.tree_map(_own_tensor, (args, kwargs))
-    try:
-        given = signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise InputError(f"the example arguments do not fit the model: {error}") from error
-    if not dynamic_shapes:
-        return torch.export.export(module, args, kwargs, strict=False)
-    return _export_dynamic(module, given, args, kwargs, dynamic_shapes)
+    module = _Traced(example, state)
+    exported = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    return Trace(exported, example, module.notes)

@@ -12,6 +12,7 @@ _HOST_ONLY = ("complex64", "complex128", "uint16", "uint32", "uint64")
 _NUMPY_TYPES = {getattr(torch, name): dtype for name, dtype in dtypes.BY_NAME.items()}
 _NUMPY_TYPES |= {getattr(torch, name): np.dtype(name) for name in _HOST_ONLY}
 _TORCH_TYPES = {dtype: torch_type for torch_type, dtype in _NUMPY_TYPES.items()}
+TYPES_BY_NUMBER = {torch.ops.prim.dtype(torch.empty(0, dtype=dtype, device="meta")): dtype for dtype in _NUMPY_TYPES}
 
 
 def numpy_type(dtype: torch.dtype) -> DType:

@@ -9,7 +9,7 @@ import numpy as np
 
 from devfw.errors import Error
 from devfw.program import Method
-from devfw.runtime import tensors
+from devfw.runtime import in_place, tensors
 from devfw.runtime.check import CheckReport, check
 from devfw.runtime.fallbacks import Fallback
 from devfw.runtime.handle import Handle
@@ -37,7 +37,8 @@ class ReadyMethod:
 
     def on_device(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call whose outputs are `DeviceTensor`s, which any model takes as inputs."""
-        results = self._run(self._signature.bind(args, kwargs)[0], True)
+        values, _, leaves = self._signature.bind(args, kwargs)
+        results = self._run_in_place(values, leaves, True) if self._method.changed_inputs else self._run(values, True)
         device = self._session.placement.site.target.device
         return self._signature.structured(
             [tensors.HostTensor(device, result) if isinstance(result, np.ndarray) else result for result in results]
@@ -52,8 +53,8 @@ class ReadyMethod:
         return f"<devfw method {self.name!r} on {self._session.placement.site.target.device}>"
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        values, like = self._signature.bind(args, kwargs)
-        results = self._run(values)
+        values, like, leaves = self._signature.bind(args, kwargs)
+        results = self._run_in_place(values, leaves, False) if self._method.changed_inputs else self._run(values)
         if like is not None or self._always_gives_torch:
             results = tensors.to_torch(results, like)
         return self._signature.structured(results)
@@ -63,6 +64,15 @@ class ReadyMethod:
             if self._session.is_closed:
                 raise Error("the model is closed. Load or compile it again.")
             return self._procedure.run(values, on_device, watch)
+
+    def _run_in_place(self, values: list[Any], leaves: Sequence[Any], on_device: bool) -> list[Any]:
+        method = self._method
+        self._signature.check(values)
+        in_place.check(method, leaves)
+        results, count = self._run(values, on_device), len(method.outputs)
+        for position, value in zip(method.changed_inputs, results[count:], strict=True):
+            in_place.write(leaves[position], value)
+        return results[:count]
 
     def _prepare(self) -> list[Fallback]:
         device = self._session.placement.site.target.device
@@ -74,7 +84,7 @@ class ReadyMethod:
 
 
 def trace(method: ReadyMethod, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Execution]:
-    """Call `method`, and give the partitions that ran, with copies of their inputs. The state is left as it was."""
+    """Call `method`, and give the partitions that ran, with copies of their inputs. State and inputs are kept."""
     executions = []
 
     def watch(handle: Handle, inputs: Sequence[Any]) -> None:

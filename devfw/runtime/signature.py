@@ -1,4 +1,4 @@
-"""Matching a call's arguments to a method's inputs, and giving its results their structure."""
+"""Converting and checking a method's inputs, and giving its results their structure."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from devfw.errors import InputError
 from devfw.ir import dtypes
 from devfw.program import Dim, Method, Spec, Tree
 from devfw.runtime import tensors
+from devfw.runtime.parameters import Parameters
 from devfw.store import DeviceTensor
-from devfw.support.wording import counted, suggestion
 
 _NUMPY = (np.ndarray, np.generic)
 
@@ -24,13 +24,12 @@ def example_shape(spec: Spec) -> tuple[int, ...]:
 class Signature:
     def __init__(self, method: Method) -> None:
         self._method = method
-        self._parameters = dict(zip(map(str, method.parameters.keys), method.parameters.children, strict=True))
-        is_flat = all(tree.kind == "leaf" for tree in self._parameters.values())
-        self._flat_count = len(self._parameters) if is_flat else None
+        self._parameters = Parameters(method)
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
-        """The flat inputs, and the first of the caller's torch tensors, if there is one."""
-        leaves = args if len(args) == self._flat_count and not kwargs else self._flatten(args, kwargs)
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any, Sequence[Any]]:
+        """The flat inputs, the first of the caller's torch tensors if there is one, and the inputs as they came."""
+        parameters = self._parameters
+        leaves = args if len(args) == parameters.flat_count and not kwargs else parameters.flatten(args, kwargs)
         values: list[Any] = []
         first_tensor = None
         for spec, leaf in zip(self._method.inputs, leaves, strict=True):
@@ -48,27 +47,7 @@ class Signature:
                     f"the input {spec.name!r} must be a numpy array or a torch tensor of {_expected(spec)}, "
                     f"but it is of type {type(leaf).__name__}"
                 )
-        return values, first_tensor
-
-    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        name, parameters = self._method.name, self._parameters
-        takes = f"{name} takes {counted(len(parameters), 'input')} ({', '.join(parameters)})"
-        if len(args) > len(parameters):
-            raise InputError(f"{takes}, but got {len(args)}")
-        given = dict(zip(parameters, args, strict=False))
-        for key in kwargs:
-            if key not in parameters:
-                raise InputError(f"{name} has no input {key!r}. {suggestion(key, parameters)}")
-            if key in given:
-                raise InputError(f"{name} got the input {key!r} twice, by position and by name")
-        given.update(kwargs)
-        leaves: list[Any] = []
-        for key, tree in parameters.items():
-            if key in given:
-                _collect(tree, given[key], key, leaves)
-            elif tree.kind != "constant":
-                raise InputError(f"{takes}, but got {len(given)}: {key!r} is missing")
-        return leaves
+        return values, first_tensor, leaves
 
     def check(self, values: Sequence[Any]) -> None:
         """Raise `InputError` unless the flat inputs have the types and shapes that the method takes."""
@@ -120,32 +99,6 @@ def _number(spec: Spec, leaf: Any) -> bool | int | float:
     if not isinstance(leaf, kind) and not (kind is float and isinstance(leaf, int)):
         raise InputError(f"the input {spec.name!r} must be a Python {kind.__name__}, not a {type(leaf).__name__}")
     return kind(leaf)
-
-
-def _collect(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
-    if tree.kind == "leaf":
-        leaves.append(value)
-    elif tree.kind == "constant":
-        if not (value is tree.value or (isinstance(value, int | float | str | np.generic) and value == tree.value)):
-            raise InputError(
-                f"the input {path!r} was fixed at {tree.value!r} by the export. Export again to change it."
-            )
-    elif tree.kind == "dict":
-        fields = value if isinstance(value, Mapping) else _fields(value, tree.keys)
-        if set(fields) != set(tree.keys):
-            raise InputError(f"the input {path!r} must be a dict with the keys {list(tree.keys)}, not {list(fields)}")
-        for key, child in zip(tree.keys, tree.children, strict=True):
-            _collect(child, fields[key], f"{path}[{key}]", leaves)
-    elif isinstance(value, list | tuple) and len(value) == len(tree.children):
-        for position, child in enumerate(tree.children):
-            _collect(child, value[position], f"{path}[{position}]", leaves)
-    else:
-        raise InputError(f"the input {path!r} must be a {tree.kind} of {counted(len(tree.children), 'item')}")
-
-
-def _fields(value: object, keys: Sequence[str | int]) -> dict[str | int, Any]:
-    """A dataclass or a named tuple, as a dict."""
-    return {key: getattr(value, str(key)) for key in keys if hasattr(value, str(key))}
 
 
 def _build(tree: Tree, results: Iterator[Any]) -> Any:

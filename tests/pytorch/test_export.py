@@ -55,11 +55,6 @@ def test_training_mode_warns(layer, named, recwarn):
         devfw.export(layer.train(), (normal(2, 3),))
 
 
-def test_a_changed_input_is_refused_by_name():
-    with pytest.raises(devfw.Unsupported, match="input 'image' in place"):
-        devfw.export(lambda image: image.relu_(), (normal(3),))
-
-
 def test_a_change_in_place_reaches_earlier_views():
     def function(x):
         y = x + 1

@@ -129,7 +129,7 @@ def test_nested_inputs_and_outputs_keep_their_structure():
 
     a, b = torch.ones(2), torch.arange(2.0)
     model = devfw.compile(function, ((a, b), {"k": b}, True), device="reference")
-    result = model([a, b], table={"k": a})
+    result = model([a, b], table={"k": a}, flag=True)
     assert type(result) is Pair
     torch.testing.assert_close(result, function((a, b), {"k": a}, True))
     with pytest.raises(devfw.InputError, match="'flag' was fixed at True"):

@@ -3,7 +3,7 @@
 import math
 
 from devfw.ir import Node, dtypes, ops
-from devfw.ir.dtypes import BOOL
+from devfw.ir.dtypes import BOOL, INT32
 from devfw.ir.node import Scalar
 from devfw.lowering.aten.arithmetic import scaled
 from devfw.lowering.aten.common import aten, iota, require
@@ -19,6 +19,11 @@ def wide_matmul(a: Node, b: Node) -> Node:
 @aten("matmul", "mm", "bmm", "mv", "dot", "vdot")
 def matmul(a: Node, b: Node) -> Node:
     return ops.cast(wide_matmul(a, b), a.dtype)
+
+
+@aten("_int_mm")
+def integer_matmul(a: Node, b: Node) -> Node:
+    return ops.matmul(ops.cast(a, INT32), ops.cast(b, INT32))
 
 
 @aten("linear")

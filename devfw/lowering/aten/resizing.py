@@ -101,8 +101,8 @@ def _interpolate(taps: Filter, x: Node, sizes: Ints, align_corners: bool, *scale
         step = _step(size, count, scales[axis - 2] if scales else None, align_corners, result.dtype)
         if size != count or step != 1:
             result = _blend(result, axis, *taps(size, count, step, align_corners))
-    if x.dtype not in FLOATS:
-        result = ops.pointwise("round", clip(result, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max))
+            if x.dtype not in FLOATS:  # torch stores each pass in the image's type, which clips a cubic's overshoot.
+                result = ops.pointwise("floor", clip(result, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) + 0.5)
     return ops.cast(result, x.dtype)
 
 

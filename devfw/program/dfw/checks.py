@@ -25,8 +25,12 @@ def _require(condition: bool, problem: str) -> None:
 def _check_signature(method: Method) -> None:
     _require(method.parameters.kind == "dict", "its parameters have no names")
     _require(_leaves(method.parameters) == len(method.inputs), "its parameters do not match its inputs")
-    same = _leaves(method.returns) == len(method.outputs) == len(method.results)
+    same = _leaves(method.returns) == len(method.outputs) == len(method.results) - len(method.changed_inputs)
     _require(same, "its results do not match its outputs")
+    tensors = {position for position, spec in enumerate(method.inputs) if not spec.scalar}
+    _require(tensors.issuperset(method.changed_inputs), "it changes an input that it does not have")
+    if declared := method.declaration:
+        _require(declared.defaults.kind == "dict" and not _leaves(declared.defaults), "its defaults are not constants")
     for spec in (*method.inputs, *method.outputs):
         _check_spec(spec)
 

@@ -8,7 +8,7 @@ import numpy as np
 from devfw.ir import dtypes
 
 IDENTIFIER = b"DFWP"
-VERSION = 1
+VERSION = 2  # The newest that can be read. A file gets the oldest that can hold it.
 ALIGNMENT = 64
 TRAILER = struct.Struct("<QQI4s")  # The FlatBuffer's length, the file's, the FlatBuffer's CRC-32, the identifier.
 

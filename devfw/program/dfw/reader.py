@@ -11,7 +11,20 @@ import numpy as np
 from devfw.errors import ProgramError, Unsupported
 from devfw.ir.dtypes import Array
 from devfw.program.binary import Table, array_view, item, require_length, span
-from devfw.program.data import Argument, Block, Call, Dim, Method, Program, Ref, Spec, StateRef, Tree, WeightRef
+from devfw.program.data import (
+    Argument,
+    Block,
+    Call,
+    Declaration,
+    Dim,
+    Method,
+    Program,
+    Ref,
+    Spec,
+    StateRef,
+    Tree,
+    WeightRef,
+)
 from devfw.program.dfw.checks import check
 from devfw.program.dfw.layout import IDENTIFIER, SCALAR_TYPES, TRAILER, TREE_KINDS, VERSION, Kind, aligned
 from devfw.program.limits import check_nesting, tensor_bytes
@@ -75,7 +88,14 @@ def _method(table: Table) -> Method:
         results=tuple(map(_argument, table.tables(6))),
         updates=_by_name(table.tables(7), lambda entry: _argument(entry.table(1))),
         devices={_only(entry.table(0), Ref, WeightRef, StateRef): _device(entry, 1) for entry in table.tables(8)},
+        changed_inputs=table.numbers(9, "q"),
+        declaration=_declaration(declared) if (declared := table.optional(10)) else None,
     )
+
+
+def _declaration(table: Table) -> Declaration:
+    positional = tuple(_only(name, str) for name in table.tables(0))
+    return Declaration(positional, _tree(table.table(1)), bool(table.integer(2, "?")))
 
 
 def _device(table: Table, slot: int) -> str:

@@ -12,9 +12,23 @@ import numpy as np
 from devfw.errors import Error, Unsupported
 from devfw.ir.dtypes import UINT8, Array, DType
 from devfw.program.binary import path_of
-from devfw.program.data import Argument, Block, Call, Dim, Method, Path, Program, Ref, Spec, StateRef, Tree, WeightRef
+from devfw.program.data import (
+    Argument,
+    Block,
+    Call,
+    Declaration,
+    Dim,
+    Method,
+    Path,
+    Program,
+    Ref,
+    Spec,
+    StateRef,
+    Tree,
+    WeightRef,
+)
 from devfw.program.dfw.checks import check
-from devfw.program.dfw.layout import IDENTIFIER, SCALAR_TYPES, TRAILER, TREE_KINDS, VERSION, Kind, aligned
+from devfw.program.dfw.layout import IDENTIFIER, SCALAR_TYPES, TRAILER, TREE_KINDS, Kind, aligned
 from devfw.program.limits import check_nesting, tensor_bytes
 from devfw.support.atomic import replacing
 
@@ -36,6 +50,10 @@ def write(program: Program, name: Path) -> None:
             file.write(np.ascontiguousarray(array).reshape(-1).view(UINT8).data)
         _pad(file)
         file.write(TRAILER.pack(len(table), file.tell() + TRAILER.size, zlib.crc32(table), IDENTIFIER))
+
+
+def _version(program: Program) -> int:
+    return 2 if any(method.changed_inputs for method in program.methods.values()) else 1
 
 
 def _pad(file: BinaryIO) -> None:
@@ -66,7 +84,7 @@ class _Encoder:
 
     def program(self, program: Program) -> bytes:
         root = self._table(
-            ("Uint32", VERSION),
+            ("Uint32", _version(program)),
             self._list(map(self._method, program.methods.values())),
             self._list(self._tensor(name, array, False) for name, array in program.weights.items()),
             self._list(self._tensor(name, array, _is_zero(array)) for name, array in program.state.items()),
@@ -93,7 +111,13 @@ class _Encoder:
             self._list(map(self._argument, method.results)),
             self._list(self._table(self._text(name), self._argument(new)) for name, new in method.updates.items()),
             self._list(self._table(self._argument(ref), *self._device(name)) for ref, name in method.devices.items()),
+            self._longs(method.changed_inputs),
+            None if method.declaration is None else self._declaration(method.declaration),
         )
+
+    def _declaration(self, declaration: Declaration) -> _Field:
+        positional = self._list(map(self._argument, declaration.positional))
+        return self._table(positional, self._tree(declaration.defaults), ("Bool", declaration.ignores_order))
 
     def _port(self, spec: Spec) -> _Field:
         return self._table(
