@@ -11,7 +11,8 @@ from devfw.errors import DeviceError, Error
 from devfw.target import Target
 
 AUTO = "auto"
-_RANKING = ("discrete", "integrated", "virtual", "cpu", "software")
+_GPUS = ("discrete", "integrated", "virtual")
+_RANKING = (*_GPUS, "cpu", "software")
 
 
 def is_software(target: Target) -> bool:
@@ -22,15 +23,20 @@ def is_software(target: Target) -> bool:
 def ranked(targets: Iterable[Target]) -> list[Target]:
     """Best first. A device that does not state its type comes after all that do, and the reference comes last."""
 
-    def rank(target: Target) -> tuple[int, bool]:
+    def rank(target: Target) -> tuple[bool, int, bool]:
         kind = target.attrs.get("device_type")
-        return _RANKING.index(kind) if kind in _RANKING else len(_RANKING), target.kind == "reference"
+        place = _RANKING.index(kind) if kind in _RANKING else len(_RANKING)
+        return kind not in _GPUS or registry.is_second_choice(target.kind), place, target.kind == "reference"
 
     return sorted(targets, key=rank)
 
 
+def _targets_of(backends: Iterable[str]) -> list[Target]:
+    return ranked(target for name in backends for target in registry.available_targets(name))
+
+
 def _all_targets() -> list[Target]:
-    return ranked(target for name in registry.names() for target in registry.available_targets(name))
+    return _targets_of(registry.names())
 
 
 def devices() -> list[Device]:
@@ -43,7 +49,11 @@ def _missing(problem: str) -> DeviceError:
 
 
 def best() -> Target:
-    for target in _all_targets():
+    second_choices = list(filter(registry.is_second_choice, registry.names()))
+    targets = _targets_of(name for name in registry.names() if name not in second_choices)
+    if not any(target.attrs.get("device_type") in _GPUS for target in targets):
+        targets = ranked([*targets, *_targets_of(second_choices)])
+    for target in targets:
         if not is_software(target):
             return target
     raise _missing("no device can be chosen automatically. Run `devfw doctor` to see why")

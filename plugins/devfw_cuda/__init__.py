@@ -5,8 +5,15 @@ The hooks import the rest as they need it, because that imports torch.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import devfw
+from devfw.ir import Graph, Node, dtypes
 from devfw_cuda import driver
+
+if TYPE_CHECKING:
+    from devfw_cuda.plan import Plan, Value
 
 INTERFACE_VERSION = 1
 OPSET_VERSION = 1
@@ -26,6 +33,8 @@ def is_available() -> bool:
         torch.cuda.init()
     except RuntimeError as error:
         raise devfw.DeviceError(f"PyTorch cannot start CUDA: {error}") from error
+    if (allocator := torch.cuda.get_allocator_backend()) != "native":
+        raise devfw.DeviceError(f"it needs PyTorch's own allocator. Take {allocator} out of PYTORCH_CUDA_ALLOC_CONF.")
     return True
 
 
@@ -58,13 +67,27 @@ def targets() -> list[devfw.Target]:
 
 
 @devfw.hookimpl
-def init() -> None:
-    raise devfw.Unsupported("it has no kernels")
+def supports(node: Node) -> bool | str:
+    """What is declined here arrives as its decomposition."""
+    if node.op == "attention" and node.attrs["softcap"]:
+        return "torch's attention has no softcap"
+    if node.op == "norm" and not node.attrs["center"] and (node.shape[-1] % 4 or node.dtype == dtypes.FLOAT64):
+        return "without vector loads, torch's RMS norm turns a row that holds an infinity into NaN"
+    return True
 
 
 @devfw.hookimpl
-def execute() -> None: ...
+def init(graph: Graph, target: devfw.Target, store: devfw.Store) -> Plan:
+    from devfw_cuda.plan import prepare
+
+    return prepare(graph, target, store)
 
 
 @devfw.hookimpl
-def destroy() -> None: ...
+def execute(handle: Plan, inputs: Sequence[Value], on_device: bool) -> list[Value]:
+    return handle.execute(inputs, on_device)
+
+
+@devfw.hookimpl
+def destroy(handle: Plan) -> None:
+    handle.close()
