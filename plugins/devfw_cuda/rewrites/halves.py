@@ -43,6 +43,9 @@ def _is_widened(x: Node) -> bool:
 
 
 def _unwidened(x: Node) -> Node:
+    """The half that `x` was widened from, or else `x`."""
+    if x.op in opset.VIEWS and (inner := _unwidened(x.inputs[0])) is not x.inputs[0]:
+        return like(x, [inner], inner.dtype)
     return x.inputs[0] if _is_widened(x) else x
 
 
@@ -87,7 +90,7 @@ def _with_residuals(graph: Graph) -> Graph:
 
 def _with_mixed_types(node: Node, inputs: tuple[Node, ...]) -> Node:
     # torch widens a half as it reads it: for a sum, and beside a float32 tensor that is more than a number.
-    is_wide = (x.size > 1 and not _is_widened(x) and ops.scalar_value(x) is None for x in inputs)
+    is_wide = (x.size > 1 and _unwidened(x) is x and ops.scalar_value(x) is None for x in inputs)
     is_sum = node.op == "reduce" and node.attrs["kind"] == "sum"
     if is_sum or (node.op in ("add", "sub", "mul", "addcmul") and any(is_wide)):
         return like(node, list(map(_unwidened, inputs)))
