@@ -54,7 +54,8 @@ _cache: contextvars.ContextVar[Cache] = contextvars.ContextVar("cache")
 
 def _mask(mask_function: Callable[..., torch.Tensor], **_: Any) -> torch.Tensor:
     """The model's own rule of which keys a query sees, for the real positions. A pass finds the `limit` in it."""
-    cache, first = _cache.get(), torch.zeros((), dtype=torch.int64)
+    cache = _cache.get()
+    first = torch.zeros(1, 1, 1, 1, dtype=torch.int64)  # With no axes, an index would be read back as a number.
     return mask_function(first, first, cache.positions.view(1, 1, -1, 1), torch.arange(cache.context).view(1, 1, 1, -1))
 
 
