@@ -117,6 +117,12 @@ def _packed(draw: Draw, rows: int, bits: int, group: int) -> Node:
     return ops.matmul(draw.input((rows, 128)), ops.permute(weight, (1, 0)))
 
 
+def _widened_weight(draw: Draw, rows: int, dtype: DType) -> Node:
+    """The weight may stay in halves, but the other operand is too large for them."""
+    parts = [ops.widen(draw.weight((count, 64), dtype)) for count in (24, 16)]
+    return ops.matmul(draw.input((rows, 64)) * 1e6, ops.permute(ops.concat(parts, 0), (1, 0)))
+
+
 def _subnormal_scales(draw: Draw, rows: int, bits: int) -> Node:
     """The weights are large enough for halves, but their scales lie below 2 ** -14."""
     scales = ops.constant(np.arange(-80, 80).reshape(40, 4) * 12 * 2.0**-24, FLOAT16)
@@ -179,6 +185,7 @@ def cases() -> Iterator[Case]:
     yield Case("matmul-long_half_sum", _long_half_sum, exact=True)
     packings = {"int8_row": (1, 8, 128), "int8": (35, 8, 128), "int4_row": (1, 4, 32), "int4": (35, 4, 32)}
     yield from family("matmul-packed", _packed, packings)
+    yield from family("matmul-widened_weight", _widened_weight, {"row": (1, dtypes.BFLOAT16), "rows": (35, FLOAT16)})
     yield from family("matmul-subnormal_scales", _subnormal_scales, {"int8_row": (1, 8), "int4": (35, 4)})
 
     yield from family("conv", _conv, {name: (size,) for name, size in _CONVS.items()})
