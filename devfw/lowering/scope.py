@@ -12,8 +12,9 @@ from devfw.errors import Error, ProgramError, Unsupported
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import Array
 from devfw.ir.graph import attribute
+from devfw.lowering.deferred import Deferred
 from devfw.lowering.table import TABLE
-from devfw.program import Argument, Block, Call, Ref, StateRef, WeightRef
+from devfw.program import Argument, Block, Call, Ref, StateRef, WeightRef, walk
 
 # A call that must run in torch whatever the table holds has its cause before its name: "random:aten.dropout.default".
 HOST_CAUSES = {
@@ -23,9 +24,18 @@ HOST_CAUSES = {
 }
 
 
+def table_name(call: Call) -> str:
+    """What depends on the data runs in torch only where the table lacks it."""
+    return call.op.removeprefix("data-dependent:")
+
+
+def source_of(call: Call) -> str:
+    return f"{table_name(call)} ({call.label})" if call.label else table_name(call)
+
+
 def host_reason(call: Call) -> str | None:
     """Why `call` cannot be lowered and must run in torch, or None if it can."""
-    if call.op in TABLE:
+    if table_name(call) in TABLE or call.op == walk.PARAMETERS:
         return None
     cause = call.op.partition(":")[0]
     if cause in HOST_CAUSES:
@@ -35,13 +45,21 @@ def host_reason(call: Call) -> str | None:
 
 @dataclass
 class Branch:
-    """What a lowering receives for a `Block`. Calling it lowers the block and gives its results."""
+    """What a lowering receives for a `Block`. Calling it on its parameters lowers it and gives its results.
+
+    `copies` counts how often the loops that are being unrolled around it repeat it.
+    """
 
     scope: Scope
     block: Block
+    copies: int
 
-    def __call__(self) -> list[Any]:
-        self.scope.lower(self.block.calls)
+    def __call__(self, *values: Any, copies: int = 1) -> list[Any]:
+        parameters, calls = walk.opened(self.block)
+        if any(map(host_reason, calls)):
+            raise Deferred
+        self.scope.values.update(zip(parameters, values, strict=True))
+        self.scope.lower(calls, self.copies * copies)
         return [self.scope.resolve(result) for result in self.block.results]
 
 
@@ -52,11 +70,11 @@ class Scope:
         self._weights = weights
         self.values: dict[Ref | StateRef | WeightRef, Any] = dict(values.items())
 
-    def resolve(self, argument: Argument) -> Any:
+    def resolve(self, argument: Argument, copies: int = 1) -> Any:
         if isinstance(argument, tuple):
-            return tuple(self.resolve(item) for item in argument)
+            return tuple(self.resolve(item, copies) for item in argument)
         if isinstance(argument, Block):
-            return Branch(self, argument)
+            return Branch(self, argument, copies)
         if not isinstance(argument, Ref | StateRef | WeightRef):
             return argument
         if argument not in self.values:
@@ -65,13 +83,16 @@ class Scope:
             self.values[argument] = ops.constant(self._weights[argument.name], key=f"weight {argument.name}")
         return self.values[argument]
 
-    def lower(self, calls: Iterable[Call]) -> None:
+    def lower(self, calls: Iterable[Call], copies: int = 1) -> None:
         for call in calls:
-            source = f"{call.op} ({call.label})" if call.label else call.op
-            if call.op not in TABLE:
+            name, source = table_name(call), source_of(call)
+            if name not in TABLE:
                 raise Unsupported(f"devfw has no op {source}")
             try:
-                returned = TABLE[call.op](*self.resolve(call.args))
+                returned = TABLE[name](*self.resolve(call.args, copies))
+            except Deferred as deferred:
+                deferred.call = call
+                raise
             except Error as error:
                 raise type(error)(f"{source}: {error}") from error
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from devfw.program import walk
-from devfw.program.data import Argument, Call, Method, Ref
+from devfw.program.data import Argument, Block, Call, Method, Ref
 
 
 class Builder:
@@ -47,3 +47,9 @@ class Builder:
             yield self.calls
         finally:
             self.calls = outer
+
+    def body(self, parameters: int, write: Callable[[tuple[Ref, ...]], Sequence[Argument]]) -> Block:
+        """The block of the calls that `write` makes from its parameters, with the results that it gives."""
+        with self.block() as calls:
+            results = tuple(write(self.call_for(parameters, walk.PARAMETERS) if parameters else ()))
+        return Block(walk.without_dead_calls(calls, results), results)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from devfw.program.data import Argument, Block, Call, Method, Ref
 
+PARAMETERS = "higher_order.parameters"  # The first call of a loop's block. Its results are what each turn is given.
+
 
 def parts(argument: Argument, depth: int = 0) -> Iterator[tuple[Argument | Call, int]]:
     """All that lies in `argument`, each with its depth, in the order of a run: a whole comes after its parts."""
@@ -44,15 +46,28 @@ def results(calls: Iterable[Call]) -> Iterator[Ref]:
     return (Ref(result) for call in calls for result in call.results)
 
 
+def free(argument: Argument) -> list[Ref]:
+    """The values that `argument` reads, less those that its own blocks define."""
+    own = set(results(every_call(argument)))
+    return [ref for ref in dict.fromkeys(references(argument)) if ref not in own]
+
+
+def opened(block: Block) -> tuple[tuple[Ref, ...], tuple[Call, ...]]:
+    """A block's parameters, and the calls that follow them."""
+    if block.calls and block.calls[0].op == PARAMETERS:
+        return tuple(results(block.calls[:1])), block.calls[1:]
+    return (), block.calls
+
+
 def substituted(argument: Argument, replace: Callable[[Argument], Argument]) -> Argument:
     """`argument` with `replace(leaf)` in the place of each leaf."""
     if isinstance(argument, tuple):
         return _each(argument, replace)
-    return _in_block(argument, replace) if isinstance(argument, Block) else replace(argument)
+    return substituted_block(argument, replace) if isinstance(argument, Block) else replace(argument)
 
 
 def substituted_method(method: Method, replace: Callable[[Argument], Argument]) -> Method:
-    new, count = _in_block(body(method), replace), len(method.results)
+    new, count = substituted_block(body(method), replace), len(method.results)
     updates = dict(zip(method.updates, new.results[count:], strict=True))
     return dataclasses.replace(method, calls=new.calls, results=new.results[:count], updates=updates)
 
@@ -61,17 +76,17 @@ def _each(arguments: tuple[Argument, ...], replace: Callable[[Argument], Argumen
     return tuple(substituted(argument, replace) for argument in arguments)
 
 
-def _in_block(block: Block, replace: Callable[[Argument], Argument]) -> Block:
+def substituted_block(block: Block, replace: Callable[[Argument], Argument]) -> Block:
     calls = tuple(dataclasses.replace(call, args=_each(call.args, replace)) for call in block.calls)
     return dataclasses.replace(block, calls=calls, results=_each(block.results, replace))
 
 
 def without_dead_calls(calls: Sequence[Call], wanted: tuple[Argument, ...]) -> tuple[Call, ...]:
-    """Calls without results are checks, and stay."""
+    """Calls without results are checks, and stay. So do a block's parameters."""
     needed = set(references(wanted))
     kept = []
     for call in reversed(calls):
-        if not call.results or not needed.isdisjoint(results([call])):
+        if not call.results or call.op == PARAMETERS or not needed.isdisjoint(results([call])):
             needed.update(references(call.args))
             kept.append(call)
     return tuple(reversed(kept))

@@ -11,11 +11,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from devfw.errors import Unsupported
 from devfw.ir import dtypes
-from devfw.lowering.scope import host_reason
+from devfw.lowering.deferred import WHILE
 from devfw.lowering.table import TABLE
 from devfw.program import Argument, Block, WeightRef
 from devfw.program.builder import Builder
-from devfw.program.walk import without_dead_calls
 from devfw.pytorch import private
 from devfw.pytorch.functional import (
     bound_arguments,
@@ -68,15 +67,6 @@ def draws_random_numbers(node: torch.fx.Node) -> bool:
     return active and named.get("dropout_p", named.get("dropout", named.get("p") if "train" in named else 1)) != 0
 
 
-def _reads_a_mask(node: torch.fx.Node) -> bool:
-    """Whether the op must count the true elements of a mask. Writing through a lone mask need not."""
-    if not str(node.target).startswith(("aten.index.", "aten.index_put.")):
-        return False
-    types = [index.meta["val"].dtype for index in node.args[1] if index is not None]
-    lone_write = len(types) == 1 and "index_put" in str(node.target)
-    return not lone_write and not {torch.bool, torch.uint8}.isdisjoint(types)
-
-
 def _is_false_bound(node: torch.fx.Node) -> bool:
     """Export bounds the length of `masked_select` by that of its input, although the mask may broadcast it."""
     chain = ("aten._assert_scalar.default", str(operator.le), "aten.sym_size.int")
@@ -94,9 +84,7 @@ def _host_cause(node: torch.fx.Node) -> str | None:
         return "type"
     if draws_random_numbers(node):
         return "random"
-    # Tracing also gives a new symbol to a size that it merely cannot simplify, but that a lowering will know.
-    unknown = node.meta.get("unbacked_bindings") and (str(node.target) not in TABLE or "one_hot" in str(node.target))
-    return "data-dependent" if unknown or _reads_a_mask(node) else None
+    return "data-dependent" if node.meta.get("unbacked_bindings") and str(node.target) not in TABLE else None
 
 
 def _label(node: torch.fx.Node) -> str:
@@ -180,6 +168,13 @@ class CallWriter(Builder):
                 return self.write(block[0], self._argument(block[1]))
             if name == "cond":
                 return self._cond(node)
+            if name == "while_loop":
+                return self._while_loop(node)
+            if name == "scan":
+                return self._scan(node, *self._argument(node.args))
+            if name == "map_impl":
+                body, rows, captured = self._argument(node.args)
+                return self._scan(node, body, (), rows, captured)
             if name == "with_effects":
                 return self._op_with_effects(node)
             if name == "auto_functionalized":
@@ -241,17 +236,28 @@ class CallWriter(Builder):
         layout = self._argument((tuple(view.shape), view.stride(), view.storage_offset() - tensor.storage_offset()))
         return self.call("aten.as_strided.default", result, *layout)
 
+    def _block(self, graph: torch.fx.GraphModule, parameters: int, captured: Sequence[Any]) -> Block:
+        return self.body(parameters, lambda given: self.write(graph, (*given, *captured)))
+
     def _cond(self, node: torch.fx.Node) -> Any:
         predicate, *branches, operands = self._argument(node.args)
-        blocks = []
-        for branch in branches:
-            with self.block() as calls:
-                results = tuple(self.write(branch, operands))
-            blocks.append(Block(without_dead_calls(calls, results), results))
-            for call in blocks[-1].calls:
-                if reason := host_reason(call):
-                    raise Unsupported(f"{call.op} cannot run inside torch.cond, as {reason}: move it out of the branch")
+        blocks = [self._block(branch, 0, operands) for branch in branches]
         return self._call_like("higher_order.cond", (predicate, *blocks), node)
+
+    def _while_loop(self, node: torch.fx.Node) -> Any:
+        """A turn ends by testing the condition for the next, so that the two share a graph."""
+        test, body, first, captured = self._argument(node.args)
+
+        def turn(given: Sequence[Argument]) -> list[Argument]:
+            carried = self.write(body, (*given, *captured))
+            return [*self.write(test, (*carried, *captured)), *carried]
+
+        (condition,) = self.write(test, (*first, *captured))
+        return self._call_like(WHILE, (condition, first, self.body(len(first), turn)), node)
+
+    def _scan(self, node: torch.fx.Node, body: Any, first: Any, sequences: Any, captured: Any) -> Any:
+        block = self._block(body, len(first) + len(sequences), captured)
+        return self._call_like("higher_order.scan", (first, sequences, block), node)
 
     def _op_with_effects(self, node: torch.fx.Node) -> Any:
         """An op such as the check after a matrix inversion. Calls in torch keep their order, so no token is needed."""

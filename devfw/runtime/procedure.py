@@ -1,78 +1,70 @@
-"""Running a method's stages in order, and the calls in torch between them."""
+"""Running a method: its stages in order, and between them the runtime's own steps and the calls in torch."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from devfw.errors import InputError, ProgramError
-from devfw.program import Argument, Call, Method, Ref, StateRef, WeightRef
+from devfw.errors import Unsupported
+from devfw.ir import Node, ops
+from devfw.lowering.deferred import CHUNKS, Deferred
+from devfw.lowering.scope import Scope, host_reason, table_name
+from devfw.program import Block, Call, Method, Ref, StateRef, walk
+from devfw.program.builder import Builder
 from devfw.runtime import stages, tensors
 from devfw.runtime.fallbacks import Fallback, refusal, summary
 from devfw.runtime.plan import Watcher
 from devfw.runtime.session import Session
 from devfw.runtime.specialize import StageRunner
+from devfw.runtime.stages import HostCall, Stage
+from devfw.runtime.steps import KINDS, REHEARSAL_ENDS, Body, Describe, Frame, NotYetKnown, Step, example, in_order
+from devfw.store import DeviceTensor
+
+Check = Callable[[Sequence[Any]], None]
 
 
 class Procedure:
     """`check` sees the method's inputs whenever their shapes are new."""
 
-    def __init__(self, method: Method, session: Session, check: Callable[[Sequence[Any]], None]) -> None:
+    def __init__(self, method: Method, session: Session, check: Check) -> None:
         self._session = session
-        self.steps = [
-            step if isinstance(step, stages.HostCall) else StageRunner(step, session, check if position == 0 else None)
-            for position, step in enumerate(stages.split(method))
-        ]
-        self._runners = [step for step in self.steps if isinstance(step, StageRunner)]
+        whole = Stage(method.calls, list(map(Ref, range(len(method.inputs)))), method.results, method.updates)
+        self._steps = _Maker(session, Builder.beside(method)).steps(whole, check, is_last=True)
         self._host_fallbacks = [
-            Fallback(step.call.op, step.call.label, "torch", step.reason)
-            for step in self.steps
-            if isinstance(step, stages.HostCall)
+            Fallback(call.op, call.label, "torch", reason)
+            for call in walk.every_call(walk.body(method))
+            if (reason := host_reason(call))
         ]
+        self._only = self._steps[0] if len(self._steps) == 1 and isinstance(self._steps[0], _Graph) else None
+
+    @property
+    def steps(self) -> list[StageRunner | HostCall]:
+        """Every stage and call in torch, those in blocks included."""
+        found = _every(self._steps)
+        return [x.runner if isinstance(x, _Graph) else x.host for x in found if isinstance(x, _Graph | _InTorch)]
+
+    def lines(self, describe: Describe) -> Iterator[str]:
+        """The steps in words. `describe` gives those for a stage."""
+        return (line for step in in_order(self._steps) for line in step.lines(describe))
 
     def run(self, values: list[Any], on_device: bool, watch: Watcher | None) -> list[Any]:
         """The caller holds the session's lock."""
-        if not self._host_fallbacks:
-            return self._runners[0].run(values, on_device, watch)
-        known: dict[Argument, Any] = {Ref(position): value for position, value in enumerate(values)}
-        for step in self.steps[:-1]:
-            if isinstance(step, stages.HostCall):
-                known.update(zip(map(Ref, step.call.results), self._run_in_torch(step.call, known), strict=False))
-            else:
-                results = step.run(self._resolve(tuple(step.stage.inputs), known), False, watch)
-                known.update(zip(step.stage.outputs, results, strict=True))
-        last = self._runners[-1]
-        return last.run(self._resolve(tuple(last.stage.inputs), known), on_device, watch)
-
-    def _resolve(self, arguments: tuple[Argument, ...], known: Mapping[Any, Any]) -> list[Any]:
-        try:
-            return [known[argument] for argument in arguments]
-        except KeyError as error:
-            raise ProgramError(f"the program uses {error.args[0]} before anything defines it") from error
-
-    def _run_in_torch(self, call: Call, known: Mapping[Any, Any]) -> list[Any]:
-        from devfw.pytorch.host import run_call
-
-        def value_of(argument: Argument) -> Any:
-            if isinstance(argument, tuple):
-                return tuple(map(value_of, argument))
-            if isinstance(argument, WeightRef):
-                return self._session.program.weights[argument.name]
-            if isinstance(argument, StateRef):
-                return tensors.on_host(self._session.state[argument.name])
-            return tensors.on_host(*self._resolve((argument,), known)) if isinstance(argument, Ref) else argument
-
-        results = run_call(call.op, value_of(call.args))
-        return [tensors.plain(result) if isinstance(result, np.ndarray) else result for result in results]
+        if self._only is not None and not self._only.instead:  # Most methods are one graph, and need no frame.
+            try:
+                return self._only.runner.run(values, on_device, watch)
+            except Deferred as deferred:
+                self._only.divide(deferred)
+        frame = Frame(self._session, values, on_device, watch)
+        for step in in_order(self._steps):
+            step.run(frame)
+        return frame.results
 
     def prepare(self, examples: Sequence[Any], *, are_guessed: bool) -> list[Fallback]:
-        """Make the plan for the example shapes, and give what falls back.
-
-        A stage that follows a call in torch has to wait for real values.
-        """
+        """Make the plans for the example shapes as far as they are known without data, and give what falls back."""
         placement = self._session.placement
         if self._host_fallbacks:
             if placement.strict:
@@ -82,10 +74,124 @@ class Procedure:
 
             for fallback in self._host_fallbacks:
                 find_op(fallback.op.rpartition(":")[2])  # What compiles must run, so a missing op is refused now.
-        if not are_guessed:
-            return self._host_fallbacks + self._runners[0].prepare(examples).plan.fallbacks
-        if placement.strict:
-            # A Python number has no example. A guess shows what the device declines, unless the method rejects it.
-            with contextlib.suppress(InputError, ProgramError):
-                self._runners[0].prepare(examples)
-        return self._host_fallbacks
+        # A Python number has no example. A guess shows what the device declines, unless the method rejects it.
+        if placement.strict or not are_guessed:
+            frame = Frame(self._session, examples, False, None)
+            for step in in_order(self._steps):
+                try:
+                    step.rehearse(frame)
+                except REHEARSAL_ENDS:
+                    if isinstance(step, _Graph) and step.check is not None and not are_guessed:
+                        raise
+                    break
+        graphs = [step for step in _every(self._steps) if isinstance(step, _Graph)]
+        return self._host_fallbacks + [fallback for graph in graphs for fallback in graph.fallbacks]
+
+
+def _every(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in in_order(steps):
+        yield step
+        for body in step.bodies:
+            yield from _every(body.steps)
+
+
+class _Maker:
+    """Makes the steps of one method. `builder` numbers the values that rewriting its calls adds."""
+
+    def __init__(self, session: Session, builder: Builder) -> None:
+        self.session, self.builder = session, builder
+
+    def steps(self, whole: Stage, check: Check | None = None, *, is_last: bool = False) -> list[Step]:
+        """The stage that begins a method has its `check`."""
+        parts = stages.split(whole, self.builder, is_first=check is not None, is_last=is_last)
+        return [
+            _Graph(part, self, check if part is parts[0] else None, is_last and part is parts[-1])
+            if isinstance(part, Stage)
+            else self._between(part)
+            for part in parts
+        ]
+
+    def _between(self, call: Call) -> Step:
+        if reason := host_reason(call):
+            return _InTorch(HostCall(call, reason))
+        return KINDS[table_name(call)](call, functools.partial(self._body, for_host=call.op == CHUNKS))
+
+    def _body(self, block: Block, for_host: bool) -> Body:
+        parameters, calls = walk.opened(block)
+        wanted = set(walk.references(block.results))
+        outputs = [ref for ref in walk.results(calls) if ref in wanted]
+        whole = Stage(calls, walk.free(Block(calls, ())), outputs, for_host=for_host)
+        return Body(parameters, self.steps(whole) if calls else [], block.results)
+
+
+class _Graph(Step):
+    def __init__(self, stage: Stage, maker: _Maker, check: Check | None, is_last: bool) -> None:
+        self.runner = StageRunner(stage, maker.session, check)
+        self.check = check
+        self.fallbacks: Sequence[Fallback] = ()
+        self._stage, self._maker, self._is_last = stage, maker, is_last
+
+    def run(self, frame: Frame) -> None:
+        values = [frame.get(ref) for ref in self._stage.inputs]
+        try:
+            if self._is_last:
+                frame.results = self.runner.run(values, frame.on_device, frame.watch)
+            else:
+                frame.set(self._stage.outputs, self.runner.run(values, not self._stage.for_host, frame.watch))
+        except Deferred as deferred:
+            self.divide(deferred)
+
+    def rehearse(self, frame: Frame) -> None:
+        values = [frame.get(ref) for ref in self._stage.inputs]
+        try:
+            self.fallbacks = self.runner.prepare(values).plan.fallbacks
+            if not self._is_last:
+                frame.set(self._stage.outputs, self._example_outputs(values))
+        except Deferred as deferred:
+            self.divide(deferred)
+
+    def _example_outputs(self, values: Sequence[Any]) -> list[Any]:
+        program = self._maker.session.program
+        given: dict[Any, Any] = dict(zip(self._stage.inputs, values, strict=True))
+        given.update({StateRef(name): first for name, first in program.state.items()})
+        try:
+            nodes = {
+                key: ops.placeholder(x.shape, x.dtype) if isinstance(x, np.ndarray | DeviceTensor) else x
+                for key, x in given.items()
+            }
+        except Unsupported:  # A type that only torch computes in.
+            raise NotYetKnown from None
+        scope = Scope(program.weights, nodes)
+        scope.lower(self._stage.calls)
+        outputs = map(scope.resolve, self._stage.outputs)
+        return [example(x.shape, x.dtype) if isinstance(x, Node) else x for x in outputs]
+
+    def divide(self, deferred: Deferred) -> None:
+        """Give way to the same calls with the deferred one rewritten."""
+        assert deferred.write is not None  # `split` has taken out the others.
+        new = stages.rewritten(deferred.call, deferred.write, self._maker.builder)
+        calls = [part for call in self._stage.calls for part in (new if call is deferred.call else [call])]
+        whole = dataclasses.replace(self._stage, calls=calls)
+        self.instead = self._maker.steps(whole, self.check, is_last=self._is_last)
+
+    def lines(self, describe: Describe) -> Iterator[str]:
+        return describe(self.runner)
+
+
+class _InTorch(Step):
+    def __init__(self, host: HostCall) -> None:
+        self.host = host
+
+    def run(self, frame: Frame) -> None:
+        from devfw.pytorch.host import run_call
+
+        def on_host(value: Any) -> Any:
+            return tuple(map(on_host, value)) if isinstance(value, tuple) else tensors.on_host(value)
+
+        call = self.host.call
+        results = run_call(call.op, on_host(frame.get(call.args)))
+        frame.set(list(map(Ref, call.results)), [tensors.plain(x) if isinstance(x, np.ndarray) else x for x in results])
+
+    def lines(self, describe: Describe) -> Iterator[str]:
+        call = self.host.call
+        yield f"torch runs {call.op}{f' ({call.label})' if call.label else ''} as a fallback [{self.host.reason}]"

@@ -7,15 +7,20 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from devfw.errors import InputError, ProgramError
+from devfw.errors import InputError, ProgramError, Unsupported
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import Array, DType
+from devfw.lowering.deferred import Deferred
 from devfw.lowering.scope import Scope
-from devfw.program import Argument, Call, Ref, StateRef, WeightRef, builder
+from devfw.program import Argument, Call, Ref, StateRef, WeightRef, builder, walk
 from devfw.program.binary import array_view
 from devfw.program.limits import MAX_CALLS
 
 _HASH = re.compile(r"[0-9a-f]{64}$")
+
+
+class _DependsOnData(Unsupported):
+    """A call's results are not known without the file's word for them."""
 
 
 class Weights:
@@ -41,7 +46,7 @@ class Builder(builder.Builder):
 
     Each call is lowered as it arrives, on the largest inputs that the file allows. That tells the lifting code every
     tensor's type and rank, and lets it compare each result with what the file declares, so that a damaged file is
-    refused before anything is allocated for it.
+    refused before anything is allocated for it. Where a size depends on the data, the file's declaration stands in.
     """
 
     def __init__(self, weights: Weights) -> None:
@@ -49,6 +54,8 @@ class Builder(builder.Builder):
         self._steps = 0
         # For an integer that comes from a tensor's data: the value that it started as, and the size added since.
         self.offsets: dict[Argument, tuple[Argument, Argument]] = {}
+        self.has_sizes_from_data = False
+        self._unknown: set[Argument] = set()  # The Python numbers that only a run can tell.
         self._weights = weights
         self._scope = Scope(weights.arrays, {})
 
@@ -77,9 +84,35 @@ class Builder(builder.Builder):
     def append(self, call: Call) -> None:
         try:
             self._scope.lower([call])
+        except Deferred:
+            raise _DependsOnData(f"devfw cannot run {call.op} ({call.label}) where the data decides a size") from None
         except (InputError, ProgramError) as error:
             raise ProgramError(f"the file is damaged: {error}") from error
         super().append(call)
+
+    def call_like(self, examples: Sequence[Any], op: str, *args: Argument) -> tuple[Ref, ...]:
+        """Append a call that is not lowered now. Its results are taken to be like `examples`."""
+        results = tuple(self.new_value() for _ in examples)
+        self.calls.append(Call(op, args, tuple(result.id for result in results), self.label))
+        self._scope.values.update(zip(results, examples, strict=True))
+        self._unknown.update(result for result in results if not isinstance(self.example(result), Node))
+        self.has_sizes_from_data = True
+        return results
+
+    def call_declared(self, declared: Sequence[Any], op: str, *args: Argument) -> tuple[Ref, ...]:
+        """Append a call whose results the file declares, which is all that is known where the data decides a size."""
+        if not self.is_unknown(args):
+            try:
+                return self.call_for(len(declared), op, *args)
+            except _DependsOnData:
+                pass
+            except ProgramError:
+                if not self.has_sizes_from_data:  # Two sizes that are equal in every run may have different bounds.
+                    raise
+        return self.call_like(declared, op, *args)
+
+    def is_unknown(self, value: Argument) -> bool:
+        return not self._unknown.isdisjoint(walk.references(value))
 
     def is_newest(self, value: Argument) -> bool:
         return bool(self.calls) and isinstance(value, Ref) and value.id in self.calls[-1].results

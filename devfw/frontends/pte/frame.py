@@ -10,6 +10,7 @@ from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.container import Container
 from devfw.frontends.pte.memory import Memory, State
 from devfw.frontends.pte.values import Indices, Tensor, Value
+from devfw.ir import Node, ops
 from devfw.program import Argument
 from devfw.program.binary import item
 
@@ -35,6 +36,11 @@ class Frame:
         if not isinstance(value := self.declared(index), Tensor):
             raise ProgramError(f"the file is damaged: {self._builder.label} needs value {index} to be a tensor")
         return value
+
+    def largest(self, index: int) -> Node:
+        """An example of a tensor, as the file declares it."""
+        tensor = self.tensor(index)
+        return ops.placeholder(tensor.sizes, tensor.dtype)
 
     def read(self, index: int, *, listed: bool = False) -> Argument:
         value = self.declared(index)

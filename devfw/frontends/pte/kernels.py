@@ -6,6 +6,7 @@ from devfw.errors import ProgramError
 from devfw.frontends.pte import scalars
 from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.values import scalar_type
+from devfw.ir import Node
 from devfw.ir.dtypes import DType
 from devfw.lowering.table import TABLE
 from devfw.program import Argument
@@ -87,8 +88,13 @@ def is_known(op: str) -> bool:
     return op in COPIES or _RENAMED.get(op, op) in TABLE
 
 
-def lift(builder: Builder, op: str, args: Sequence[Argument], types: Sequence[DType]) -> Sequence[Argument]:
-    """Call the functional overload `op` on the arguments as a file has them. `types` are those of its results."""
+def lift(
+    builder: Builder, op: str, args: Sequence[Argument], types: Sequence[DType], largest: Sequence[Node] = ()
+) -> Sequence[Argument]:
+    """Call the functional overload `op` on the arguments as a file has them. `types` are those of its results.
+
+    `largest` stands in for the results where the data decides their sizes.
+    """
     op = _RENAMED.get(op, op)
     if not types or not args:
         raise ProgramError(f"the file is damaged: {op} has no arguments or no result")
@@ -101,4 +107,5 @@ def lift(builder: Builder, op: str, args: Sequence[Argument], types: Sequence[DT
     args = [scalar_type(arg) if at in typed and arg is not None else arg for at, arg in enumerate(args)]
     if (result := scalars.call_at_position(builder, op, args)) is not None:
         return (result,)
-    return builder.call_for(len(types), op, *args)
+    taken = scalars.as_taken_by(builder, op, args)
+    return builder.call_declared(largest, op, *taken) if largest else builder.call_for(len(types), op, *taken)

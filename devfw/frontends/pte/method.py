@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from devfw.errors import ProgramError, Unsupported
@@ -11,24 +10,22 @@ from devfw.frontends.pte import kernels, names, scalars
 from devfw.frontends.pte.builder import Builder, Weights
 from devfw.frontends.pte.container import Container
 from devfw.frontends.pte.frame import Frame
+from devfw.frontends.pte.instructions import COPY, COPY_ROW, DELEGATE, JUMP, KERNEL, MOVE, Instruction, Loop, find_loops
 from devfw.frontends.pte.memory import State
 from devfw.frontends.pte.values import Indices, Tensor, Value, read_values
 from devfw.frontends.pte.vulkan import VulkanGraph
 from devfw.frontends.pte.xnnpack import XnnpackGraph
 from devfw.ir import Node, dtypes, ops
-from devfw.program import Argument, Block, Dim, Method, Ref, Spec, Tree
+from devfw.lowering.deferred import ITEM
+from devfw.program import Argument, Block, Dim, Method, Ref, Spec, Tree, walk
 from devfw.program.binary import Table, item
-from devfw.program.limits import MAX_LOOP_TURNS, check_nesting
+from devfw.program.limits import check_nesting
 
-_KERNEL, _DELEGATE, _MOVE, _JUMP, _FREE = range(1, 6)
 _SCALAR_TYPES = {bool: dtypes.BOOL, int: dtypes.INT64, float: dtypes.FLOAT64}
 
 # Operators that are not out-variants, and that `_lift_kernel` knows by name.
 _SIZE = "aten.sym_size.int"
-_ITEM = "aten._local_scalar_dense.default"
 _VIEW = "executorch_prim.et_view.default"
-_COPY = "aten.copy.default"
-_COPY_ROW = "executorch_prim.et_copy_index.tensor"
 _ON_SIZES = {f"executorch_prim.{name}.Scalar": name for name in scalars.ON_SIZES}
 
 
@@ -41,25 +38,6 @@ class Delegate(Protocol):
 
 
 _DELEGATES: dict[str, type[XnnpackGraph | VulkanGraph]] = {"XnnpackBackend": XnnpackGraph, "VulkanBackend": VulkanGraph}
-
-
-@dataclass(frozen=True)
-class _Instruction:
-    kind: int
-    first: int  # The operator, the delegate, the source of a move or the condition of a jump.
-    second: int  # The destination of a move or of a jump.
-    args: tuple[int, ...]
-
-    @classmethod
-    def read(cls, entry: Table) -> _Instruction:
-        kind, table = entry.union(0)
-        if kind in (_KERNEL, _DELEGATE):
-            return cls(kind, table.integer(0, "i"), 0, table.numbers(1, "i"))
-        if kind not in (_MOVE, _JUMP, _FREE):
-            raise ProgramError(
-                f"the file is damaged, or newer than devfw: an instruction is of the unknown kind {kind}"
-            )
-        return cls(kind, table.integer(0, "i"), table.integer(1, "i"), ())
 
 
 class Plan:
@@ -84,7 +62,7 @@ class Plan:
 
     def missing(self) -> set[str]:
         """The operators that devfw lacks, as the file names them."""
-        special = {_SIZE, _ITEM, _VIEW, _COPY_ROW, *_ON_SIZES, *kernels.CACHE_UPDATES, kernels.CACHED_ATTENTION}
+        special = {_SIZE, ITEM, _VIEW, COPY_ROW, *_ON_SIZES, *kernels.CACHE_UPDATES, kernels.CACHED_ATTENTION}
         unknown = {name for name in self.operators if not kernels.is_known(names.functional(name))}
         portable = {name for name in unknown if names.functional(name) not in special}
         return portable.union(*(delegate.missing() for delegate in set(self.delegates)))
@@ -98,9 +76,8 @@ class _Lifter:
         self._plan = plan
         self._builder = Builder(weights)
         self._frame = Frame(plan.name, read_values(plan.table), plan.container, state, self._builder)
-        self._code = [_Instruction.read(entry) for chain in plan.table.tables(5) for entry in chain.tables(2)]
-        self._rows: dict[int, list[Argument]] = {}
-        self._turns = 0
+        self._code = [Instruction.read(entry) for chain in plan.table.tables(5) for entry in chain.tables(2)]
+        self._loops = find_loops(self._code, plan.operators)
         self._varies = False  # Whether any size can differ between calls.
 
     def method(self) -> Method:
@@ -124,7 +101,7 @@ class _Lifter:
 
     def _inputs(self) -> tuple[tuple[Spec, ...], Tree]:
         used = {index for instruction in self._code for index in instruction.args}
-        used.update(instruction.first for instruction in self._code if instruction.kind in (_MOVE, _JUMP))
+        used.update(instruction.first for instruction in self._code if instruction.kind in (MOVE, JUMP))
         used.update(index for value in self._frame.values if isinstance(value, Indices) for index in value.items)
         specs, children = [], {}
         for position, index in enumerate(self._plan.table.numbers(3, "i")):
@@ -163,32 +140,32 @@ class _Lifter:
         while position < end:
             instruction = self._code[position]
             self._builder.start(f"instruction {position}")
-            if instruction.kind == _JUMP:
-                position = self._jump(position, start, end, depth)
+            if loop := self._loops.get(position):
+                self._lift_loop(loop, end, depth + 1)
+                position = loop.end
                 continue
-            if instruction.kind == _KERNEL:
+            if instruction.kind == JUMP:
+                position = self._jump(position, end, depth)
+                continue
+            if instruction.kind == KERNEL:
                 self._lift_kernel(item(self._plan.operators, instruction.first, "operator"), instruction.args)
-            elif instruction.kind == _DELEGATE:
+            elif instruction.kind == DELEGATE:
                 delegate = item(self._plan.delegates, instruction.first, "delegate")
                 delegate.lift(self._builder, self._frame, instruction.args)
-            elif instruction.kind == _MOVE:
+            elif instruction.kind == MOVE:
                 self._frame.write(instruction.second, self._frame.read(instruction.first))
             position += 1
 
-    def _jump(self, position: int, start: int, end: int, depth: int) -> int:
+    def _jump(self, position: int, end: int, depth: int) -> int:
         """Lift the jump at `position`, and say where to go on."""
         condition, target = self._frame.read(self._code[position].first), self._code[position].second
-        if not start <= target <= end:
+        if not position < target <= end:
             raise ProgramError(f"the file is damaged: instruction {position} jumps out of its block")
-        if target <= position:
-            self._turns += 1
-            if not isinstance(condition, bool) or self._turns > MAX_LOOP_TURNS:
-                raise Unsupported(f"devfw unrolls loops, so their turns must be fixed and at most {MAX_LOOP_TURNS:,}")
         if isinstance(condition, bool):
             return position + 1 if condition else target
         # The true branch ends by jumping over the false one.
         last = self._code[target - 1]
-        if target - 1 <= position or last.kind != _JUMP or self._frame.read(last.first) is not False:
+        if target - 1 <= position or last.kind != JUMP or self._frame.read(last.first) is not False:
             raise ProgramError(f"the file is damaged: the jump at instruction {position} is not part of a conditional")
         if not target <= last.second <= end:
             raise ProgramError(f"the file is damaged: instruction {target - 1} jumps out of its block")
@@ -214,9 +191,34 @@ class _Lifter:
             blocks.append(Block((*calls, *reads), results))
         frame.restore(before)
         self._builder.label = label
-        chosen = self._builder.call_for(len(outcomes), "higher_order.cond", condition, *blocks)
+        pairs = zip(*(self._builder.example(block.results) for block in blocks), strict=True)
+        larger = [max(pair, key=lambda example: getattr(example, "size", 0)) for pair in pairs]
+        chosen = self._builder.call_like(larger, "higher_order.cond", condition, *blocks)
         for index, result in zip(outcomes, chosen, strict=True):
             frame.write(index, result)
+
+    def _lift_loop(self, loop: Loop, end: int, depth: int) -> None:
+        check_nesting(depth, "loops")
+        builder, frame, label = self._builder, self._frame, self._builder.label
+        if loop.end > end:
+            raise ProgramError(f"the file is damaged: instruction {loop.end - 1} jumps out of its block")
+        first, sequences = (tuple(frame.read(index) for index, _ in pairs) for pairs in (loop.carried, loop.rows))
+        given = [index for index, _ in loop.carried] + [row for _, row in loop.rows]
+        examples = [*map(builder.node, first), *(frame.largest(row) for _, row in loop.rows)]
+        before = frame.snapshot()
+        with builder.block() as calls:
+            for index, value in zip(given, builder.call_like(examples, walk.PARAMETERS), strict=True):
+                frame.write(index, value)
+            self._run(loop.body.start, loop.body.stop, depth)
+            results = tuple(frame.read(index) for _, index in (*loop.carried, *loop.stacks))
+        frame.restore(before)
+        builder.label = label
+        outcomes = [index for index, _ in (*loop.carried, *loop.stacks)]
+        step = Block(tuple(calls), results)
+        last = builder.call_like([*map(frame.largest, outcomes)], "higher_order.scan", first, sequences, step)
+        for index, result in zip(outcomes, last, strict=True):
+            frame.write(index, result)
+        frame.write(loop.counter, frame.read(loop.length))
 
     def _lift_kernel(self, name: str, args: Sequence[int]) -> None:
         builder, frame, op = self._builder, self._frame, names.functional(name)
@@ -226,25 +228,24 @@ class _Lifter:
             frame.write(args[-1], scalars.compute(builder, _ON_SIZES[op], frame.read_all(args[:-1])))
         elif op == _SIZE:
             size = builder.call(op, *frame.read_all(args[:-1]))
-            frame.write(args[-1], size if self._varies and frame.tensor(args[0]).dynamic else builder.example(size))
-        elif op == _ITEM:
+            varies = (self._varies or builder.has_sizes_from_data) and frame.tensor(args[0]).dynamic
+            frame.write(args[-1], size if varies else builder.example(size))
+        elif op == ITEM:
             frame.write(args[-1], scalars.item(builder, frame.read(args[0])))
         elif op == _VIEW:
             view = frame.tensor(args[-1])
-            (result,) = kernels.lift(builder, "aten.view.default", frame.read_all(args[:-1]), [view.dtype])
+            (result,) = self._call("aten.view.default", args[:-1], args[-1:])
             frame.memory.add_view(view, frame.fitted(view, result))
-        elif op == _COPY_ROW:
-            self._copy_row(args[0], frame.read(args[1]), frame.read(args[-1]))
         elif op in kernels.CACHE_UPDATES:
             frame.write(args[1], kernels.updated_cache(builder, *frame.read_all(args[:-2])))
         elif op == kernels.CACHED_ATTENTION:
             result, *caches = kernels.cached_attention(builder, frame.read_all(args[:-2]))
             for index, value in zip((args[3], args[4], args[-1]), (*caches, result), strict=True):
                 frame.write(index, value)
-        elif op == _COPY and names.in_place(name):
+        elif op == COPY and names.in_place(name):
             self._overwrite(args[0], frame.read(args[1]))
         elif names.in_place(name):
-            (result,) = kernels.lift(builder, op, frame.read_all(args[:-1]), [frame.tensor(args[0]).dtype])
+            (result,) = self._call(op, args[:-1], args[:1])
             frame.write(args[0], result)
             if args[-1] != args[0]:
                 frame.write(args[-1], result)
@@ -258,10 +259,13 @@ class _Lifter:
         outs = last.items if isinstance(last, Indices) else args[-1:]
         # An op that returns a list takes one list for its results, and others take a tensor for each.
         count = 1 if frame.declared(args[-2]) == last else len(outs)
-        types = [frame.tensor(out).dtype for out in outs]
-        results = kernels.lift(self._builder, op, frame.read_all(args[: -1 - count]), types)
+        results = self._call(op, args[: -1 - count], outs)
         for out, result in zip(outs, results, strict=False):
             frame.write(out, result)
+
+    def _call(self, op: str, args: Sequence[int], outs: Sequence[int]) -> Sequence[Argument]:
+        largest = [self._frame.largest(out) for out in outs]
+        return kernels.lift(self._builder, op, self._frame.read_all(args), [x.dtype for x in largest], largest)
 
     def _overwrite(self, index: int, source: Argument) -> None:
         """The destination is not read: a loop copies its first value to memory that anything may have used before."""
@@ -270,15 +274,6 @@ class _Lifter:
         if not tensor.dynamic and self._builder.node(source).shape != tensor.sizes:
             source = self._builder.call("aten.expand.default", source, tensor.sizes, False)
         self._frame.write(index, source)
-
-    def _copy_row(self, stacked: int, row: Argument, position: Argument) -> None:
-        """Each turn of a loop adds a row to its result, which is made once they are all there."""
-        rows = self._rows.setdefault(stacked, [])
-        if position != len(rows):
-            raise ProgramError("the file is damaged: a loop fills its result out of order")
-        rows.append(row)
-        if (len(rows),) == self._frame.tensor(stacked).sizes[:1]:
-            self._frame.write(stacked, self._builder.call("aten.stack.default", tuple(self._rows.pop(stacked)), 0))
 
 
 def _tensor_spec(name: str, tensor: Tensor) -> Spec:

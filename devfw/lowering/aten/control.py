@@ -1,4 +1,4 @@
-"""Arithmetic on sizes, checks of them, and conditionals."""
+"""Arithmetic on sizes, and checks of them."""
 
 import math
 import operator
@@ -6,11 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from devfw.errors import InputError
-from devfw.ir import Node, ops
-from devfw.ir.dtypes import BOOL
-from devfw.ir.graph import attribute
-from devfw.ir.node import Scalar, ancestors
-from devfw.lowering.aten.common import Operand, aten, require, truth
+from devfw.ir import Node
+from devfw.ir.node import Scalar
+from devfw.lowering.aten.common import aten, require
 from devfw.lowering.table import lowers
 
 _LARGEST_EXPONENT = 1024  # Python's integers have no limit, so a damaged exponent would take all memory.
@@ -62,38 +60,8 @@ def assert_scalar(condition: Scalar, message: str) -> tuple[()]:
     return ()
 
 
-def _lower_guarded(branch: Callable[[], list[Operand]], taken: Node) -> list[Operand]:
-    """The branch's results, with every index zero unless `taken`, so that only the branch that counts can fail."""
-    start = ops.placeholder((), BOOL).serial
-    results = branch()
-    guarded: dict[Node, Node] = {}
-    roots = [result for result in results if isinstance(result, Node)]
-    for node in ancestors(roots, lambda node: node.inputs if node.serial > start else ()):
-        if node.serial < start or not node.inputs:
-            continue
-        inputs = [guarded.get(operand, operand) for operand in node.inputs]
-        if node.op in ("gather", "gather_elements", "scatter") and not ops.is_fixed(inputs[1]):
-            inputs[1] = ops.where(taken, inputs[1], 0)
-        guarded[node] = ops.rebuild(node, inputs)
-        attribute([guarded[node]], node.source)
-    return [guarded.get(result, result) if isinstance(result, Node) else result for result in results]
-
-
-def _either(taken: Node, a: Operand, b: Operand) -> Operand:
-    if isinstance(a, Node) and isinstance(b, Node) and a.shape == b.shape:
-        return ops.where(taken, a, b)
-    require(a == b, f"the branches give {a} and {b}, but a choice made by data needs results of one shape")
-    return a
-
-
-@lowers("higher_order.cond")
-def cond(
-    predicate: Operand, if_true: Callable[[], list[Operand]], if_false: Callable[[], list[Operand]]
-) -> list[Operand]:
-    """A choice made by sizes lowers one branch. A choice made by data computes both, and selects."""
-    known = ops.scalar_value(predicate) if isinstance(predicate, Node) else predicate
-    if known is not None or not isinstance(predicate, Node):
-        return if_true() if known else if_false()
-    taken = ops.reshape(truth(predicate), ())
-    pairs = zip(_lower_guarded(if_true, taken), _lower_guarded(if_false, ~taken), strict=True)
-    return [_either(taken, a, b) for a, b in pairs]
+@lowers("devfw.require")
+def require_of_data(condition: Scalar, problem: str) -> tuple[()]:
+    if not condition:
+        raise InputError(problem)
+    return ()

@@ -1,15 +1,20 @@
 """Reading at positions that come from data. A negative index counts from the end only where it does in torch."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from devfw.errors import Unsupported
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import BOOL, INT32, INT64, UINT8
 from devfw.ir.node import Shape
 from devfw.lowering.aten.common import Ints, at_least_1d, aten, axis_of, equal, iota, replaced, require
+from devfw.lowering.aten.counted import extent
 from devfw.lowering.aten.views import flatten, unsqueeze
+from devfw.lowering.deferred import Deferred
+from devfw.program import Ref
+from devfw.program.builder import Builder
 
 MASK_TYPES = (BOOL, UINT8)
 
@@ -31,6 +36,29 @@ def combined_index(indices: Sequence[Node], sizes: Ints) -> Node:
     return ops.where(inside, position, -1)
 
 
+def _mask_ranks(x: Node, indices: Sequence[Node | None]) -> list[int]:
+    """For each index, the number of axes that it masks."""
+    ranks, axis = [], 0
+    for index in indices:
+        is_mask = index is not None and index.dtype in MASK_TYPES
+        shape = index.shape if index is not None and is_mask else ()
+        require(not is_mask or () != shape == x.shape[axis : axis + len(shape)], f"the mask {index} does not fit {x}")
+        ranks.append(len(shape))
+        axis += len(shape) or 1
+    return ranks
+
+
+def _without_masks(ranks: Ints, builder: Builder, op: str, x: Ref, indices: Sequence[Any], *rest: Any) -> list[Ref]:
+    """A mask stands for the coordinates of its true elements."""
+    plain: list[Any] = []
+    for index, rank in zip(indices, ranks, strict=True):
+        if rank:
+            plain += builder.call_for(rank, "aten.unbind.int", builder.call("aten.nonzero.default", index), 1)
+        else:
+            plain.append(index)
+    return [builder.call(op, x, tuple(plain), *rest)]
+
+
 @dataclass(frozen=True)
 class Selection:
     """Advanced indexing as one index into one axis. `merged` has the order `axes`, with the indexed axes joined."""
@@ -45,7 +73,7 @@ class Selection:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         require(len(given) > 0 and len(indices) <= x.ndim, f"the indices do not fit {x}")
         if any(index.dtype in MASK_TYPES for index in given.values()):
-            raise Unsupported("indexing by a mask gives a shape that depends on the data")
+            raise Deferred(functools.partial(_without_masks, _mask_ranks(x, indices)))
         # Indexed axes that are neighbours keep their place. Otherwise they come first.
         place = min(given) if max(given) - min(given) + 1 == len(given) else 0
         others = [axis for axis in range(x.ndim) if axis not in given]
@@ -92,8 +120,17 @@ def gather(x: Node, dim: int, indices: Node, *_: object) -> Node:
     return ops.reshape(ops.gather_elements(rows, places, axis), indices.shape)
 
 
+def _with_classes_counted(builder: Builder, op: str, indices: Ref, classes: object) -> list[Ref]:
+    require(classes == -1, "the number of classes cannot be negative")
+    count = extent(builder, indices, "a class cannot be negative")
+    builder.call_for(0, "devfw.require", count, "no number of classes follows from an empty tensor")
+    return [builder.call(op, indices, count)]
+
+
 @aten("one_hot")
 def one_hot(indices: Node, classes: int) -> Node:
+    if classes == -1:
+        raise Deferred(_with_classes_counted)
     checked = ops.gather(iota(classes), indices, 0)
     return ops.cast(equal(unsqueeze(checked, -1), iota(classes)), INT64)
 

@@ -1,0 +1,92 @@
+"""Conditionals and scans. What the sizes settle stays in the graph, and the rest is left to the runtime."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from devfw.ir import Node, ops
+from devfw.lowering.aten.common import Operand, require
+from devfw.lowering.aten.joins import stack
+from devfw.lowering.aten.views import unbind
+from devfw.lowering.deferred import BRANCH, CHUNKS, Deferred
+from devfw.lowering.table import lowers
+from devfw.program import Argument, Block, Ref, walk
+from devfw.program.builder import Builder
+
+UNROLLED = "unrolled:"  # Before the name of a loop, it has the loop unrolled whatever its length.
+_LONGEST_UNROLLED = 64  # Compiling takes time for each step, and beyond this a trip to the host costs little beside it.
+CHUNK_SIZES = (32, 8, 2, 1)  # Each is one plan. The short ones finish a sequence in at most 7 more turns.
+
+
+class Lowered(Protocol):
+    """A block, as the scope hands it to a lowering."""
+
+    copies: int
+
+    def __call__(self, *parameters: Operand, copies: int = 1) -> list[Any]: ...
+
+
+def is_short(length: object) -> bool:
+    """Whether a loop of this many turns is worth unrolling. A size that varies is no `int`."""
+    return isinstance(length, int) and length <= _LONGEST_UNROLLED
+
+
+def _one_branch(builder: Builder, _op: str, predicate: Argument, if_true: Block, if_false: Block) -> Sequence[Ref]:
+    return builder.call_for(len(if_true.results), BRANCH, predicate, if_true, if_false)
+
+
+@lowers("higher_order.cond")
+def cond(predicate: Operand, if_true: Lowered, if_false: Lowered) -> list[Operand]:
+    known = ops.scalar_value(predicate) if isinstance(predicate, Node) else predicate
+    if known is None:
+        raise Deferred(_one_branch)
+    try:
+        return if_true() if known else if_false()
+    except Deferred:
+        raise Deferred(_one_branch) from None
+
+
+def _in_chunks(builder: Builder, op: str, first: Any, sequences: Any, step: Block) -> Sequence[Ref]:
+    def turn(given: tuple[Ref, ...]) -> Sequence[Ref]:
+        return builder.call_for(len(step.results), UNROLLED + op, given[: len(first)], given[len(first) :], step)
+
+    block = builder.body(len(first) + len(sequences), turn)
+    return builder.call_for(len(step.results), CHUNKS, first, sequences, CHUNK_SIZES, block)
+
+
+def _row_by_row(builder: Builder, _op: str, first: Any, sequences: Any, step: Block) -> Sequence[Ref]:
+    """For a step that is no single graph itself."""
+    parameters, calls = walk.opened(step)
+    carried = len(first)
+
+    def turn(given: tuple[Ref, ...]) -> list[Argument]:
+        rows = [builder.call("aten.select.int", chunk, 0, 0) for chunk in given[carried:]]
+        values: dict[Argument, Argument] = dict(zip(parameters, (*given[:carried], *rows), strict=True))
+        bound = walk.substituted_block(Block(calls, step.results), lambda leaf: values.get(leaf, leaf))
+        builder.calls += bound.calls
+        chunks = [builder.call("aten.unsqueeze.default", row, 0) for row in bound.results[carried:]]
+        return [*bound.results[:carried], *chunks]
+
+    return builder.call_for(len(step.results), CHUNKS, first, sequences, (1,), builder.body(len(parameters), turn))
+
+
+@lowers(UNROLLED + "higher_order.scan")
+def _unrolled_scan(carried: Sequence[Operand], sequences: Sequence[Node], step: Lowered) -> list[Operand]:
+    rows = list(zip(*map(unbind, sequences), strict=True))
+    require(len(rows) > 0, "a scan or a map needs at least one row")
+    outputs = []
+    try:
+        for row in rows:
+            results = step(*carried, *row, copies=len(rows))
+            carried = results[: len(carried)]
+            outputs.append(results[len(carried) :])
+    except Deferred:
+        raise Deferred(_row_by_row) from None
+    return [*carried, *map(stack, zip(*outputs, strict=True))]
+
+
+@lowers("higher_order.scan")
+def scan(first: Sequence[Operand], sequences: Sequence[Node], step: Lowered) -> list[Operand]:
+    """`step` takes what is carried and a row of each sequence. It gives what is carried on, and rows to stack."""
+    if not is_short(sequences[0].shape[0] * step.copies):
+        raise Deferred(_in_chunks)
+    return _unrolled_scan(first, sequences, step)
