@@ -13,6 +13,7 @@ from devfw.ir import Graph, Node, dtypes
 from devfw_cuda import driver
 
 if TYPE_CHECKING:
+    from devfw_cuda.options import Options
     from devfw_cuda.plan import Plan, Value
 
 INTERFACE_VERSION = 1
@@ -67,6 +68,13 @@ def targets() -> list[devfw.Target]:
 
 
 @devfw.hookimpl
+def options_model() -> type[Options]:
+    from devfw_cuda.options import Options
+
+    return Options
+
+
+@devfw.hookimpl
 def supports(node: Node) -> bool | str:
     """What is declined here arrives as its decomposition."""
     if node.op == "attention" and node.attrs["softcap"]:
@@ -77,10 +85,10 @@ def supports(node: Node) -> bool | str:
 
 
 @devfw.hookimpl
-def init(graph: Graph, target: devfw.Target, store: devfw.Store) -> Plan:
+def init(graph: Graph, target: devfw.Target, options: Options, store: devfw.Store) -> Plan:
     from devfw_cuda.plan import prepare
 
-    return prepare(graph, target, store)
+    return prepare(graph, target, options, store)
 
 
 @devfw.hookimpl

@@ -7,7 +7,13 @@ import sys
 from devfw import DeviceError, OutOfMemory
 
 _NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-_OUT_OF_MEMORY = 2
+
+
+class Interrupted(DeviceError):
+    """The whole GPU was synchronized while a stream was recording."""
+
+
+_ERRORS = {2: OutOfMemory, 901: Interrupted}
 
 
 @functools.cache
@@ -24,7 +30,7 @@ def call(function: str, *arguments: object) -> None:
     if status := getattr(library(), function)(*arguments):
         text = ctypes.c_char_p(b"unknown error")
         library().cuGetErrorString(status, ctypes.byref(text))
-        kind = OutOfMemory if status == _OUT_OF_MEMORY else DeviceError
+        kind = _ERRORS.get(status, DeviceError)
         raise kind(f"CUDA failed in {function}: {(text.value or b'').decode()} ({status})")
 
 

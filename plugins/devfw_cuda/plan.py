@@ -2,22 +2,29 @@
 
 import ctypes
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 
-from devfw import DeviceTensor, OutOfMemory, Store, Target
+from devfw import DeviceTensor, FallbackWarning, OutOfMemory, Store, Target
 from devfw.ir import Constant, Graph, Node, ops
 from devfw.ir.dtypes import BOOL, Array
 from devfw.kit import index_out_of_range
-from devfw_cuda import kernels, tensors, worker
+from devfw_cuda import driver, kernels, tensors, worker
+from devfw_cuda.options import Options
 from devfw_cuda.rewrites import rewrite
 from devfw_cuda.stream import Stream
 from devfw_cuda.tensors import CudaTensor, Mailbox
 
 Value = Array | DeviceTensor
+
+_INTERRUPTED = (
+    "another thread called torch.cuda.synchronize() while a CUDA graph was recorded, so inputs of this shape run "
+    "slowly, without one. Have that thread synchronize its own stream, or pass options={'record': False}."
+)
 
 # torch aborts a forked child that frees a graph's memory. There, no plan is closed, and this set outlasts the exit.
 _open: set["Plan"] = set()
@@ -25,12 +32,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(_open)))
 
 
-def prepare(graph: Graph, target: Target, store: Store, open_stream: Callable[[int], Stream] = Stream) -> "Plan":
+def prepare(
+    graph: Graph, target: Target, options: Options, store: Store, open_stream: Callable[[int], Stream] = Stream
+) -> "Plan":
     def build() -> Plan | str:
-        stream = store.get("stream", partial(open_stream, target.device.index))
+        stream = store.get(Stream, partial(open_stream, target.device.index))
         with stream.entered(), stream.as_current(), worker.own_settings():
             try:
-                return Plan(graph, target, store, stream)
+                return Plan(graph, target, options, store, stream)
             except torch.OutOfMemoryError as error:
                 return ". ".join(str(error).split(". ")[1:3])  # No traceback keeps what was allocated.
 
@@ -41,8 +50,8 @@ def prepare(graph: Graph, target: Target, store: Store, open_stream: Callable[[i
 
 
 class Plan:
-    def __init__(self, graph: Graph, target: Target, store: Store, stream: Stream) -> None:
-        self._graph = graph = rewrite(graph, target)
+    def __init__(self, graph: Graph, target: Target, options: Options, store: Store, stream: Stream) -> None:
+        self._graph = graph = rewrite(graph, target, fusion=options.fusion)
         self._name, self._stream = target.device, stream
         self._checks = [node for node in graph.nodes if node.op == "checked"]
         constants = (node for node in graph.nodes if isinstance(node, Constant))
@@ -65,7 +74,13 @@ class Plan:
 
         # The libraries choose and load their kernels in a first run, which must leave the model's state alone.
         self._compute({piece: torch.zeros_like(piece.tensor) for piece in self._old_state.values()})
-        self._replay = stream.record(partial(self._compute, {x: x.tensor for x in self._old_state.values()}))
+        work = partial(self._compute, {piece: piece.tensor for piece in self._old_state.values()})
+        self._replay: Callable[[], None] = partial(worker.run, partial(_unrecorded, work, stream))
+        if options.record:
+            try:
+                self._replay = stream.record(work)
+            except driver.Interrupted:
+                warnings.warn(_INTERRUPTED, FallbackWarning, stacklevel=1)
 
     def _compute(self, state: dict[CudaTensor, torch.Tensor]) -> None:
         graph, (*boxes, flags) = self._graph, self._outbox.tensors
@@ -134,6 +149,11 @@ class Plan:
                 stream.release_memory()
 
         worker.clean_up(release)
+
+
+def _unrecorded(work: Callable[[], None], stream: Stream) -> None:
+    with stream.as_current(), worker.own_settings():
+        work()
 
 
 def _commit(updates: list[tuple[torch.Tensor, torch.Tensor]]) -> None:

@@ -51,7 +51,10 @@ class HostStream:
 
 class OnHost:
     OPSET_VERSION = devfw_cuda.OPSET_VERSION
-    supports, execute, destroy = map(staticmethod, (devfw_cuda.supports, devfw_cuda.execute, devfw_cuda.destroy))
+    options_model = staticmethod(devfw_cuda.options_model)
+    supports = staticmethod(devfw_cuda.supports)
+    execute = staticmethod(devfw_cuda.execute)
+    destroy = staticmethod(devfw_cuda.destroy)
 
     @devfw.hookimpl
     def is_available(self):
@@ -62,5 +65,5 @@ class OnHost:
         return [devfw.Target("any", {"supports_float16": True, "supports_bfloat16": True})]
 
     @devfw.hookimpl
-    def init(self, graph, target, store):
-        return plan.prepare(graph, target, store, HostStream)
+    def init(self, graph, target, options, store):
+        return plan.prepare(graph, target, options, store, HostStream)

@@ -17,6 +17,7 @@ from devfw.testing.cases.case import Case
 from devfw.testing.subject import Subject, expect_outputs
 from devfw_cuda.rewrites import rewrite
 from tests.pte.samples import assert_right, pte
+from tests.pytorch import test_random_programs as random_programs
 
 
 def test_conformance(cuda):
@@ -30,6 +31,17 @@ def test_a_pte_gives_the_right_answers(name, cuda):
     program = devfw.Program.read(pte(name))
     with devfw.compile(program, device=cuda, strict=True) as model:
         assert_right(name, model, program)
+
+
+@pytest.mark.parametrize("seed", random_programs.SEEDS)
+def test_a_random_program_agrees_with_its_meaning(seed, cuda):
+    random_programs.test_agrees_with_its_meaning(seed, cuda)
+
+
+@pytest.mark.parametrize("options", [{"fusion": False}, {"record": False}], ids=str)
+@pytest.mark.parametrize("pattern", ["graph-*", "state-*", "errors-*"])
+def test_an_option_changes_no_answer(pattern, options, cuda):
+    assert {result.outcome for result in testing.run(cuda, pattern, options)} == {"passed"}
 
 
 def _masked(draw, dtype, hidden, keys=24):

@@ -122,6 +122,20 @@ def test_recording_while_another_thread_uses_cuda(gpu, example):
         busy.result()
 
 
+def test_an_interrupted_recording_still_gives_the_answer(gpu, example, monkeypatch):
+    def interrupted(*args, real=kernels.KERNELS["conv"]):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.cuda.synchronize).exception()
+        return real(*args)
+
+    program, x, expected = example
+    model = devfw.compile(program, device=gpu)
+    with monkeypatch.context() as patch, pytest.warns(devfw.FallbackWarning, match="synchronize"):
+        patch.setitem(kernels.KERNELS, "conv", interrupted)
+        assert_float32_exact(model(x[:3]), expected[:3])
+    assert_float32_exact(model(x[:4]), expected[:4])
+
+
 class Spread(nn.Module):
     def forward(self, x):
         return (x[:, None] * x).softmax(-1).sum(0)

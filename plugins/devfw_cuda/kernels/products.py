@@ -15,6 +15,8 @@ VECTOR = 8  # The fused kernels load this many elements at a time, and do not ch
 
 def integer_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """cuBLAS has none."""
+    if a.itemsize == 1:  # float64 holds these sums exactly.
+        return (a.double() @ b.double()).long().to(dtype)
     step = max(1, _MAX_TERMS // (a[..., 0].numel() * b.shape[-1]))
     parts = zip(a.to(dtype).unsqueeze(-1).split(step, -2), b.to(dtype).unsqueeze(-3).split(step, -2), strict=True)
     return sum((left * right).sum(-2, dtype=dtype) for left, right in parts)

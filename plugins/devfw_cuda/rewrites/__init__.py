@@ -18,6 +18,9 @@ from devfw_cuda.rewrites.indices import check_indices
 from devfw_cuda.rewrites.views import sink_views
 
 
-def rewrite(graph: Graph, target: Target) -> Graph:
-    graph = sink_views(widen_unsupported(graph, target))
-    return check_indices(keep_halves(adapt_attention(fuse_affine(fuse_activations(graph)))))
+def rewrite(graph: Graph, target: Target, *, fusion: bool = True) -> Graph:
+    graph = widen_unsupported(graph, target)
+    if not fusion:
+        return check_indices(adapt_attention(graph))
+    graph = fuse_affine(fuse_activations(sink_views(graph)))
+    return check_indices(keep_halves(adapt_attention(graph)))
