@@ -46,11 +46,12 @@ uint pack_bfloat16(const float x, const float y) {
     return floatBitsToUint(narrow_bfloat16(x)) >> 16 | floatBitsToUint(narrow_bfloat16(y));
 }
 vec4 unpack_float16(const uvec2 words) { return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y)); }
-// The half in the low bits of a word. A driver may flush subnormal halves, which costs a weight little. But a scale
-// that small still stands for 127 times as much, so these are decoded as the integers that they are.
+// The half in the low bits of a word. A driver may flush subnormal halves, which costs a weight little, but a scale that
+// small stands for up to 127 times as much. Beside 0.5, float32 has their spacing, so a subtraction decodes them.
 float unpack_scale(const uint word) {
-    const float step = uintBitsToFloat(0x33800000u | (word << 16 & 0x80000000u));  // 2 ** -24, with the half's sign.
-    return (word & 0x7C00u) == 0 ? float(word & 0x3FFu) * step : unpackHalf2x16(word).x;
+    precise float small = uintBitsToFloat(0x3F000000u | (word & 0x3FFu)) - 0.5;
+    const float subnormal = uintBitsToFloat(floatBitsToUint(small) | (word << 16 & 0x80000000u));
+    return mix(unpackHalf2x16(word).x, subnormal, (word & 0x7C00u) == 0);  // A branch would wait for the load early.
 }
 vec4 unpack_bfloat16(const uvec2 words) {
     return uintBitsToFloat(uvec4(words.x << 16, words.x & 0xFFFF0000u, words.y << 16, words.y & 0xFFFF0000u));
