@@ -37,7 +37,7 @@ class StateRef:
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """A branch of a conditional. It shares the method's numbering, and sees every value made before it."""
+    """A branch of a conditional, or the body of a loop. It shares the method's numbering, and sees earlier values."""
 
     calls: tuple[Call, ...]
     results: tuple[Argument, ...]

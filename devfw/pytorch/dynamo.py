@@ -8,7 +8,7 @@ import itertools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from devfw.backends import config
 from devfw.errors import Unsupported
 from devfw.ir.dtypes import FLOAT64
 from devfw.program import Argument, Method, Program, Ref, Spec, Tree, WeightRef
+from devfw.program.quantize import checked_weights, quantize
 from devfw.program.walk import without_dead_calls
 from devfw.pytorch import private
 from devfw.pytorch.calls import CallWriter
@@ -28,27 +29,48 @@ from devfw.pytorch.program import traced_value, warn_of_training
 from devfw.pytorch.signature import is_variable
 from devfw.pytorch.sizes import InputSizes, Sizes
 from devfw.pytorch.values import snapshot, tensor_from
-from devfw.pytorch.watch import WatchedWeight
-from devfw.runtime import Model, compile, fallbacks
+from devfw.pytorch.views import Views
+from devfw.pytorch.weights import WatchedWeight, named_by_content
+from devfw.runtime import Model, fallbacks
+from devfw.runtime.placement import Placement, Request
 
-_PLACEMENT_KEYS = ("device", "precision", "strict")
 _CHANGES_OF_A_CONSTANT = 2  # A weight that changes more often is cheaper as an input than as a cause to compile again.
+
+_placements: weakref.WeakValueDictionary[Hashable, Placement] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class _Settings:
+    request: Request
+    weights: str | None
+    frozen: bool
+
+    @staticmethod
+    def of(options: Mapping[str, Any]) -> "_Settings":
+        own = dict(options)
+        weights, frozen = checked_weights(own.pop("weights", None)), bool(own.pop("frozen", False))
+        device, precision, strict = (own.pop(key, None) for key in ("device", "precision", "strict"))
+        return _Settings(Request(device, precision, strict, {**own.pop("options", {}), **own}), weights, frozen)
+
+    def placement(self) -> Placement:
+        """The very same one for all graphs that are placed alike, so that they share their weights on the device."""
+        new = self.request.place()
+        return _placements.setdefault((new.site.target, new.precision, new.strict, repr(new.tables)), new)
 
 
 def backend(
     graph: torch.fx.GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
-    """`options` holds `device`, `precision` and `strict` as in `devfw.compile`, and the chosen backend's own."""
-    own = dict(options or {})
-    placement = {key: own.pop(key, None) for key in _PLACEMENT_KEYS}
-    placement["options"] = {**own.pop("options", {}), **own}
+    """`options` holds `frozen`, the keywords that `devfw.compile` has for a Program, and the chosen backend's own."""
+    settings = _Settings.of(options or {})
     if _needs_gradients(graph):
         reason = "gradients are needed, and devfw is for inference. Call the model under torch.no_grad()"
-        return _InTorch(graph, reason, placement)
+        return _InTorch(graph, reason, settings.request.strict)
 
     def compile_functional(functional: torch.fx.GraphModule, _examples: Sequence[Any]) -> Callable[..., Any]:
         warn_of_training(functional)
-        return _CompiledGraph(functional, private.steady_inputs(), placement)
+        views = Views(functional)
+        return private.TakesOneList(views.around(_CompiledGraph(views.core, private.steady_inputs(), settings)))
 
     with torch.no_grad():
         return private.through_aot_autograd(graph, examples, compile_functional, decompositions())
@@ -64,8 +86,8 @@ def _needs_gradients(graph: torch.fx.GraphModule) -> bool:
 class _InTorch:
     """Runs a graph in eager PyTorch and says why, or under `strict` refuses to."""
 
-    def __init__(self, graph: torch.fx.GraphModule, reason: str, placement: Mapping[str, Any]) -> None:
-        self._graph, self._reason, self._strict = graph, reason, placement["strict"]
+    def __init__(self, graph: torch.fx.GraphModule, reason: str, strict: bool | None) -> None:
+        self._graph, self._reason, self._strict = graph, reason, strict
         self._has_warned = False
 
     def __call__(self, *args: Any) -> Any:
@@ -82,7 +104,7 @@ def _is_wrapped_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim == 0 and value.dtype == torch.float64
 
 
-def _program(graph: torch.fx.GraphModule, weights: Mapping[int, WatchedWeight]) -> Program:
+def _program(graph: torch.fx.GraphModule, weights: Mapping[int, WatchedWeight], packing: str | None) -> Program:
     """The graph with the arguments at these positions as weights. Its method gives a flat list."""
     traced = [traced_value(node) for node in graph.graph.find_nodes(op="placeholder")]
     inputs = {f"in{position}": value for position, value in enumerate(traced) if position not in weights}
@@ -94,7 +116,7 @@ def _program(graph: torch.fx.GraphModule, weights: Mapping[int, WatchedWeight]) 
     for position, value in enumerate(traced):
         name, given = f"in{position}", Ref(len(specs))
         if position in weights:
-            bound.append(WeightRef(name))
+            bound.append(WeightRef(weights[position].snapshot.name))
         elif _is_wrapped_float(value):
             bound.append(writer.call("aten.scalar_tensor.default", given, FLOAT64))
             specs.append(Spec(name, FLOAT64, (), scalar=True))
@@ -113,8 +135,9 @@ def _program(graph: torch.fx.GraphModule, weights: Mapping[int, WatchedWeight]) 
         calls=without_dead_calls(writer.calls, results),
         results=results,
     )
-    arrays = {f"in{position}": weight.value for position, weight in weights.items()}
-    return Program({"forward": method}, arrays | {name: snapshot(tensor) for name, tensor in constants.items()})
+    arrays = {weight.snapshot.name: weight.snapshot.value for weight in weights.values()}
+    program = Program({"forward": method}, arrays | {name: snapshot(tensor) for name, tensor in constants.items()})
+    return named_by_content(quantize(program, packing), arrays)
 
 
 @dataclass
@@ -126,11 +149,11 @@ class _Instance:
     owners: Sequence[object]
 
 
-class _CompiledGraph(private.TakesOneList):
+class _CompiledGraph:
     """Dynamo reuses one graph for all modules of a kind, so each set of weights has an instance of its own."""
 
-    def __init__(self, graph: torch.fx.GraphModule, weights: Collection[int], placement: Mapping[str, Any]) -> None:
-        self._graph, self._placement = graph, placement
+    def __init__(self, graph: torch.fx.GraphModule, weights: Collection[int], settings: _Settings) -> None:
+        self._graph, self._settings = graph, settings
         self._weight_positions = sorted(weights)
         self._layouts = [_layout(traced_value(value)) for value in graph.graph.output_node().args[0]]
         self._instances: dict[tuple[int, ...], _Instance] = {}
@@ -154,18 +177,19 @@ class _CompiledGraph(private.TakesOneList):
                 return instance
             self._changes.update(changed)
             del self._instances[key], instance
+        settings = self._settings
         steady = [position for position in self._weight_positions if self._changes[position] <= _CHANGES_OF_A_CONSTANT]
         try:
-            weights = {position: WatchedWeight(args[position]) for position in steady}
-            program = _program(self._graph, weights)
+            weights = {position: WatchedWeight(args[position], settings.frozen) for position in steady}
+            program = _program(self._graph, weights, settings.weights)
         except Unsupported as error:
-            self._in_torch = _InTorch(self._graph, str(error), self._placement)
+            self._in_torch = _InTorch(self._graph, str(error), settings.request.strict)
             return None
         instances = self._instances
         owners = [
             weakref.ref(args[position], lambda _: instances.pop(key, None)) for position in self._weight_positions
         ]
-        instances[key] = instance = _Instance(compile(program, **self._placement), weights, owners)
+        instances[key] = instance = _Instance(Model(program, settings.placement()), weights, owners)
         return instance
 
 

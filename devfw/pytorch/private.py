@@ -45,12 +45,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(tensor))
 
 
-def is_copy_on_write(tensor: torch.Tensor) -> bool:
-    return bool(torch._C._is_cow_tensor(tensor))
-
-
-def mark_copy_on_write(tensor: torch.Tensor) -> None:
-    torch._lazy_clone(tensor.detach())
+def version(tensor: torch.Tensor) -> int | None:
+    """How many writes torch has counted. It counts none for a tensor that was made in inference mode."""
+    return None if tensor.is_inference() else int(tensor._version)
 
 
 def map_with_shapes(function: Callable[..., Any], examples: Any, *dynamic_shapes: Any) -> Any:
@@ -134,3 +131,9 @@ class TakesOneList:
     """A compiled graph to which AOTAutograd passes the arguments as one list."""
 
     _boxed_call = True
+
+    def __init__(self, run: Callable[[list[Any]], Sequence[Any]]) -> None:
+        self._run = run
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        return self._run(args)

@@ -140,6 +140,7 @@ case("matmul", lambda a, b: (a @ b, a @ b[0, :, 0], a[0, 0, 0] @ b), IMAGE, norm
 case("matmul_of_many_tiles", lambda a, b: a @ b.t(), normal(67, 131) / 4, normal(70, 131) / 4)
 case("addmm", lambda c, a: torch.addmm(c, a, a.t(), beta=0.5, alpha=2), normal(5), MATRIX)
 case("half_matmul", F.linear, *(normal(*shape, dtype=torch.float16) for shape in [(19, 40), (33, 40), (33,)]))
+case("byte_matmul", torch._int_mm, *(integers(-128, 128, *shape, dtype=torch.int8) for shape in [(17, 40), (40, 8)]))
 case("integer_matmul", torch.mm, integers(-9, 9, 3, 5), integers(-9, 9, 5, 4))
 case("einsum", lambda a, b: torch.einsum("bchw,bcwk->hkc", a, b), IMAGE, normal(2, 3, 9, 2))
 _QKV = normal(2, 4, 5, 8), normal(2, 2, 37, 8), normal(2, 2, 37, 6)

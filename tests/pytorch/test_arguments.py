@@ -117,6 +117,15 @@ def test_a_changed_input_travels_with_its_program(made):
     assert made(nn.ReLU(inplace=True), (x,))(x).tolist() == x.tolist() == [1, 0]
 
 
+def test_only_a_file_that_changes_an_input_is_closed_to_readers_of_version_1(tmp_path, monkeypatch):
+    monkeypatch.setattr("devfw.program.dfw.reader.VERSION", 1)
+    for name, inplace in [("plain.dfw", False), ("in_place.dfw", True)]:
+        devfw.export(nn.ReLU(inplace), (X,)).save(tmp_path / name)
+    assert devfw.Program.read(tmp_path / "plain.dfw").methods["forward"].declaration.positional == ("input",)
+    with pytest.raises(devfw.Unsupported, match="version 2"):
+        devfw.Program.read(tmp_path / "in_place.dfw")
+
+
 def test_an_input_that_cannot_be_changed_alone_is_refused_and_left_as_it_was():
     model, line = devfw.compile(lambda a, b: a.mul_(2) + b, (X, Y), device="reference"), torch.arange(4.0)
     frozen = np.frombuffer(bytes(8), np.float32)

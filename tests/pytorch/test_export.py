@@ -5,7 +5,6 @@ import collections
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
@@ -222,9 +221,6 @@ FALLBACKS = {
     "random": (lambda x: x + torch.randn_like(x), "random numbers"),
     "complex": (lambda x: (torch.fft.rfft(x + 1)[..., 1:] * 2j).abs().sum(0), "complex numbers"),
     "matrix inverse": (lambda x: torch.linalg.inv(x @ x.t() + torch.eye(3)) * 2, "no lowering"),
-    "broadcast mask": (lambda x: x[:, :1].masked_select(x[0] < 9) + 1, "depends on the data"),
-    "mask": (lambda x: x[x > 0].softmax(0) * 2, "depends on the data"),
-    "item": (lambda x: F.relu(x) * (x > 0).sum().item(), "depends on the data"),
 }
 
 

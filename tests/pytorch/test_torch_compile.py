@@ -5,6 +5,7 @@ import subprocess
 import sys
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch import nn
 import devfw
 from devfw.pytorch import dynamo
 from tests.pytorch.checks import assert_same, eager
+from tests.runtime.helpers import InPlace
 
 pytestmark = pytest.mark.filterwarnings("error::devfw.FallbackWarning")
 
@@ -23,12 +25,12 @@ def models(monkeypatch):
     made = []
 
     def record(*args, **kwargs):
-        made.append(devfw.compile(*args, **kwargs))
+        made.append(devfw.Model(*args, **kwargs))
         return made[-1]
 
     torch._dynamo.reset()
     torch.manual_seed(0)
-    monkeypatch.setattr(dynamo, "compile", record)
+    monkeypatch.setattr(dynamo, "Model", record)
     return made
 
 
@@ -109,12 +111,83 @@ def test_weights_are_never_stale(change):
         eager(CHANGES[change], layer)
 
 
-def test_a_numpy_view_from_before_the_first_call_is_watched():
+@pytest.mark.parametrize("view_of", [torch.Tensor.numpy, np.from_dlpack])
+def test_a_view_from_before_the_first_call_is_watched(view_of):
     layer, x = nn.Linear(4, 4), torch.randn(2, 4)
-    view, fast = layer.weight.detach().numpy(), compiled(layer)
+    view, fast = view_of(layer.weight.detach()), compiled(layer)
     assert_agree(fast, layer, x)
     view[0, 0] = 9
     assert_agree(fast, layer, x)
+
+
+def test_the_modules_tensors_are_left_as_they_were():
+    module = nn.BatchNorm1d(4).eval().requires_grad_(False)
+    assert_agree(compiled(module), module, torch.randn(2, 4))
+    for tensor in module.state_dict(keep_vars=True).values():
+        assert tensor.resize_(64).fill_(1).sum() == 64
+
+
+@pytest.mark.parametrize("change", ["in place", "new data", "new parameter", "state dict"])
+def test_frozen_weights_are_read_only_after_a_change_that_torch_counts(change, monkeypatch):
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    fast = compiled(layer, frozen=True)
+    for _ in range(2):
+        assert_agree(fast, layer, x)
+        with monkeypatch.context() as patch:
+            patch.delattr("devfw.pytorch.weights.Snapshot.equals")
+            assert_agree(fast, layer, x)
+        eager(CHANGES[change], layer)
+
+
+def test_weights_can_be_packed(device):
+    layer, x = nn.Linear(64, 8), torch.randn(2, 64)
+    packed = devfw.compile(layer, (x,), device=device, weights="int4")(x)
+    assert_same(eager(compiled(layer, device, weights="int4"), x), packed)
+    assert not torch.allclose(packed, layer(x), atol=1e-3)
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_recompilations_share_their_weights(weights, models, register):
+    plugin, layer = register("mine", InPlace()), nn.Linear(32, 4, bias=False)
+    fast = compiled(layer, "mine", dynamic=False, weights=weights)
+    eager(fast, torch.randn(1, 32))
+    packings = plugin.packings
+    for rows in (2, 3):
+        torch.testing.assert_close(eager(fast, x := torch.randn(rows, 32)), eager(layer, x), atol=0.02, rtol=0)
+    arrays = [{id(array) for array in model._session.program.weights.values()} for model in models]
+    assert arrays == arrays[:1] * 3
+    assert plugin.packings == packings > 0
+
+
+def test_graphs_that_share_a_store_keep_their_own_constants(device):
+    for function in (lambda x: x @ torch.tensor([[1.0, 2], [3, 4]]), lambda x: x @ torch.tensor([[5.0, 6], [7, 8]])):
+        assert_agree(compiled(function, device), function, torch.randn(3, 2))
+
+
+def test_numbers_that_vary_are_scalar_inputs(models):
+    def function(x, count, factor):
+        return x * factor + count
+
+    fast = compiled(function)
+    for count in range(2, 7):
+        assert_agree(fast, function, torch.randn(3), count, count / 7)
+    assert len(models) == 2
+    inputs = models[1]._session.program.methods["forward"].inputs
+    assert sorted(str(spec.dtype) for spec in inputs if spec.scalar) == ["float64", "int64"]
+
+
+def test_generate_with_a_growing_cache(models):
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=50, initializer_range=1.0)
+    module, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[5, 9, 33]])
+    settings = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
+    expected = module.generate(prompt, **settings)
+    module.forward = compiled(module.forward)
+    for _ in range(2):
+        assert_same(module.generate(prompt, **settings), expected)
+    assert len(set(expected[0, 3:].tolist())) > 2
+    assert len(models) == 3  # The prompt, the first token, and every later one.
 
 
 def test_only_changes_compile_again_and_not_for_ever(models):
@@ -169,11 +242,33 @@ def test_mutations_aliases_and_strides_are_as_in_eager():
     assert transposed.stride() == (1, 3)
 
 
-def test_strides_count_from_the_start_of_an_input_that_is_a_view():
-    def overlapping(x):
-        return x.as_strided((2, 2), (1, 1)) + 1
+VIEWS = {
+    "strides from its start": lambda x: x.as_strided((2, 2), (1, 1)) + 1,
+    "strides from the storage's start": lambda x: x[1:].as_strided((2,), (1,), 1) + 1,
+    "strides beyond its end": lambda x: x.as_strided((14,), (1,)) + 1,
+    "views by size": lambda x: (x[x.shape[0] // 2 :, 1], x.view(x.shape[0], 2, -1)[:, 1], x + 1, x),
+}
 
-    assert_agree(compiled(overlapping), overlapping, torch.arange(9.0)[2:6])
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", VIEWS)
+def test_views_of_an_input_that_is_a_slice(name, dynamic):
+    fast, table = compiled(VIEWS[name], dynamic=dynamic), torch.arange(40.0).view(10, 4)
+    for start in (0, 2, 5):
+        assert_agree(fast, VIEWS[name], table[start : start + 3])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_outputs_share_memory_as_in_eager(dynamic):
+    def function(x):
+        y = x.t() * 2
+        return y[:, 1], *y.split(x.shape[1] - 1)
+
+    x = torch.randn(3, 4)
+    ours, theirs = eager(compiled(function, dynamic=dynamic), x), function(x)
+    for column, *_ in (ours, theirs):
+        column.zero_()
+    assert_same(ours, theirs)
 
 
 def test_gradients_come_from_torch_with_a_warning(models):

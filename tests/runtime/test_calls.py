@@ -140,6 +140,16 @@ def test_nested_inputs_and_outputs_keep_their_structure():
         model((a, b), {"j": b})
 
 
+def test_the_version_2_sample_changes_its_input_and_knows_its_defaults(device):
+    """The file is `lambda x, shift=None, scale=1.0: x.mul_(scale).sum()`, given `scale=2.0`. It never changes."""
+    x = np.array([1, 2], np.float32)
+    with devfw.load(Path(__file__).with_name("version2.dfw"), device=device, strict=True) as model:
+        assert model(x, None, 2.0) == 6
+        with pytest.warns(UserWarning, match=r"'scale'.*default 1\.0"):
+            assert model(x) == 12
+    assert x.tolist() == [4, 8]
+
+
 def test_methods_by_name():
     methods = {name: method([(f"{name}.default", Ref(0))], [Ref(1)], name=name) for name in ("neg", "abs")}
     negate = devfw.compile(devfw.Program(methods), device="reference").method("neg")
