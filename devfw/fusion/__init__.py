@@ -7,7 +7,7 @@ from devfw.fusion.layout import Layout
 from devfw.fusion.listing import Listing
 from devfw.fusion.memory import Arena, plan_memory
 from devfw.fusion.merge import Merger
-from devfw.fusion.weights import Quantized, quantized
+from devfw.fusion.weights import Quantized, quantized, unwidened
 from devfw.ir import Graph
 from devfw.support import debug
 
@@ -29,6 +29,7 @@ __all__ = [
     "reindex",
     "schedule",
     "sum_single_columns",
+    "unwidened",
     "walk",
 ]
 

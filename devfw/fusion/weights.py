@@ -1,8 +1,9 @@
-"""Finding the packed form behind a quantized weight."""
+"""Finding the smaller form behind a weight that is quantized, or widened from halves."""
 
 from typing import NamedTuple
 
-from devfw.ir import Node, dtypes, ops
+from devfw.ir import Constant, Node, dtypes, ops
+from devfw.ir.ops.basic import make
 
 
 class Quantized(NamedTuple):
@@ -33,3 +34,20 @@ def _packed(weight: Node, *, transposed: bool) -> Quantized | None:
         return None
     codes, scales = ops.concat([p.codes for p in parts], 0), ops.concat([p.scales for p in parts], 0)
     return Quantized(codes, scales, parts[0].bits)
+
+
+def unwidened(weight: Node) -> Node:
+    """`weight` in the halves that it is stored as, if it is float32 only by a cast. Otherwise `weight` itself."""
+    node = ops.origin(weight)
+    if node is weight or node.dtype != dtypes.FLOAT32:
+        return weight
+    if node.op == "cast":
+        (stored,) = node.inputs
+        is_stored = isinstance(stored, Constant) and stored.recipe is None and stored.dtype in dtypes.HALVES
+        return stored if is_stored else weight
+    if node.op not in ("permute", "reshape", "slice", "concat"):
+        return weight
+    parts = [unwidened(x) for x in node.inputs]
+    dtype = parts[0].dtype
+    is_narrow = dtype in dtypes.HALVES and all(part.dtype == dtype for part in parts)
+    return make(node.op, parts, node.shape, dtype, **node.attrs) if is_narrow else weight

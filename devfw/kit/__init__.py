@@ -17,6 +17,7 @@ from devfw.fusion import (
     reindex,
     schedule,
     sum_single_columns,
+    unwidened,
     walk,
 )
 from devfw.hookspecs import Finding, KernelTime
@@ -50,5 +51,6 @@ __all__ = [
     "schedule",
     "stages",
     "sum_single_columns",
+    "unwidened",
     "walk",
 ]

@@ -68,7 +68,8 @@ class LanguageModel:
         del module  # So that the weights which are packed next can go.
         program = quantize(program, weights)
         # Where fp16 was devfw's choice and not the caller's, it is devfw that has to mend an overflow.
-        wider = None if placement is asked else lambda: Model(with_wide_cache(program), asked)
+        wide = dataclasses.replace(asked, precision="fp32")
+        wider = None if placement is asked else lambda: Model(with_wide_cache(program), wide)
         ready = Model(program, placement)
         self._decoder = Decoder(ready, self.context, cached=bool(program.state), one_by_one=one_by_one, wider=wider)
 

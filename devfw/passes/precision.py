@@ -1,5 +1,6 @@
 """The `precision` setting. Inputs and outputs keep their types."""
 
+from devfw.fusion import unwidened
 from devfw.ir import Constant, Graph, Node, dtypes, ops, opset
 from devfw.ir.dtypes import FLOAT16, FLOAT32, DType
 from devfw.ir.ops.basic import make
@@ -61,13 +62,15 @@ def to_fp16(graph: Graph) -> Graph:
 
 
 def to_fp32(graph: Graph) -> Graph:
-    """Compute and store in float32 what the model keeps in float16 or bfloat16."""
+    """Compute and store in float32 what the model keeps in float16 or bfloat16. Tables are widened row by row."""
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         operands = [_cast_under_views(x, FLOAT32) if x.dtype in dtypes.HALVES else x for x in inputs]
         dtype = FLOAT32 if node.dtype in dtypes.HALVES else node.dtype
         if node.op == "cast":
             return ops.cast(operands[0], dtype)
+        if node.op == "gather" and (table := unwidened(operands[0])) is not operands[0]:
+            return ops.widen(_retyped(node, [table, operands[1]], table.dtype))
         return ops.rebuild(node, operands) if dtype == node.dtype else _retyped(node, operands, dtype)
 
     wide = graph.rewrite(rule)

@@ -8,7 +8,7 @@ import pytest
 import devfw
 from devfw.ir import Constant, Graph, evaluate, ops
 from devfw.ir.dtypes import FLOAT32, INT64, UINT8
-from devfw.language.export import export_steps
+from devfw.language.export import export_steps, with_wide_cache
 from devfw.passes import optimize
 from devfw.program.quantize import quantize
 from devfw.runtime.method import trace
@@ -74,8 +74,8 @@ def program():
     return export_steps(tiny_model(vocab_size=1 << 14).bfloat16(), 64, half_cache=True)
 
 
-def graph_of(program, length):
-    with devfw.compile(program, device="reference", precision="fp16") as model:
+def graph_of(program, length, precision="fp16"):
+    with devfw.compile(program, device="reference", precision=precision) as model:
         return trace(model.method("logits"), (np.arange(length), np.arange(length)))[0].graph
 
 
@@ -101,11 +101,11 @@ def test_capped_scores_and_sinks_stop_at_the_limit_too(architecture, softcap):
     assert found == [("limit", softcap, 2, "scatter")] * 2
 
 
-@pytest.mark.parametrize("weights", [None, "int4"])
-def test_vulkan_takes_six_levels_a_layer_and_holds_each_weight_once(program, weights, vulkan):
-    program = quantize(program, weights)
+@pytest.mark.parametrize(("weights", "precision"), [(None, "fp16"), ("int4", "fp16"), (None, "fp32")])
+def test_vulkan_takes_six_levels_a_layer_and_holds_each_weight_once(program, weights, precision, vulkan):
+    program = quantize(program if precision == "fp16" else with_wide_cache(program), weights)
     chooser = Chooser(capabilities(devfw.Target.from_device(vulkan), Options()), {})
-    schedules = (steps.schedule(graph_of(program, length), chooser, fuse=True) for length in (1, 32))
+    schedules = (steps.schedule(graph_of(program, length, precision), chooser, fuse=True) for length in (1, 32))
     decode, prefill = (steps.stages(scheduled, chooser) for scheduled in schedules)
     attending = [level for level, stage in enumerate(decode) if stage[0].kernel.op == "attention"]
     assert attending[1] - attending[0] <= 6

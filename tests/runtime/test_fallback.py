@@ -110,7 +110,7 @@ def test_the_reference_takes_over_where_the_cpu_is_missing(register, monkeypatch
 
 
 class Filtering(torch.nn.Module):
-    """Data-dependent shapes, a data-dependent number, complex values and random numbers, between ordinary ops."""
+    """Complex values and random numbers, between sizes from data and ordinary ops."""
 
     def __init__(self):
         super().__init__()
@@ -139,8 +139,8 @@ def test_calls_that_only_torch_runs_split_the_method(device):
 
 
 def test_strict_refuses_a_call_in_torch():
-    with pytest.raises(devfw.Unsupported, match="nonzero"):
-        devfw.compile(program([("nonzero.default", Ref(0))], [Ref(1)]), device="reference", strict=True)
+    with pytest.raises(devfw.Unsupported, match="linalg_inv_ex"):
+        devfw.compile(program([("linalg_inv_ex.default", Ref(0))], [Ref(1)]), device="reference", strict=True)
 
 
 def test_an_op_that_nothing_has_is_refused_at_compile_time():

@@ -12,7 +12,7 @@ import numpy as np
 
 from devfw.ir import Constant, Node, dtypes
 from devfw.ir.dtypes import FLOAT32, INT8, INT32, UINT8, Array, DType
-from devfw.kit import ceil_div, quantized
+from devfw.kit import ceil_div, quantized, unwidened
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.isa import Isa
@@ -77,7 +77,7 @@ class Dense:
         return self.group * self.isa.panel_width(self.dtype) * self.stored.itemsize
 
     def pack(self, constant: Constant, empty: Empty) -> Array:
-        return in_panels(constant.value.swapaxes(-1, -2), self.isa, self.dtype, empty)
+        return in_panels(_value(unwidened(constant)).swapaxes(-1, -2), self.isa, self.dtype, empty)
 
     def decode(self, chunk: Pointer, k: Index, vector: int) -> list[Value]:
         lanes = self.isa.lanes(self.dtype)
@@ -165,7 +165,7 @@ def format_of(weight: Node, isa: Isa) -> Format:
     """How to keep a matmul's constant operand."""
     source = quantized(weight) if dtypes.widened(weight.dtype) == FLOAT32 else None
     if source is None or not isinstance(source.codes, Constant):
-        return dense_format(isa, weight.dtype, weight.shape[-2])
+        return dense_format(isa, unwidened(weight).dtype, weight.shape[-2])
     shared = weight.shape[0] // source.scales.shape[1]
     bits = 4 if source.bits == 4 and shared % 8 == 0 else 8
     step = 8 if shared % 8 == 0 else 1

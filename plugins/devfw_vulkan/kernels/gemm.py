@@ -4,7 +4,7 @@ import math
 
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOAT16, FLOAT32
-from devfw.kit import Expr, Kernel, ceil_div
+from devfw.kit import Expr, Kernel, ceil_div, unwidened
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
@@ -81,7 +81,7 @@ def matmul(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     if packed := packed_parts(weight):
         b, pitch = packed, depth
     elif weight.op == "constant":
-        b, pitch = _padded(ops.move_axis(weight, -1, -2), chunk)
+        b, pitch = _padded(ops.move_axis(unwidened(weight), -1, -2), chunk)
     else:
         by_row = transposed(weight, kernel.operands[1])
         assert by_row is not None  # The policy lets no other through.

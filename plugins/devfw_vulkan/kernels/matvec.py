@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from devfw.ir import Constant, Node, dtypes, ops
-from devfw.kit import Expr, Kernel, ceil_div
+from devfw.kit import Expr, Kernel, ceil_div, unwidened
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
@@ -42,7 +42,8 @@ def weights_of(node: Node) -> Weights | None:
         return None
     if a.size > _MAX_ROWS * a.shape[-1] or a.shape[-1] > _MAX_DEPTH:
         return None
-    values, scales, group = packed_parts(weight) or (load_constant(ops.permute(weight, (1, 0))), None, a.shape[-1])
+    by_row = ops.permute(unwidened(weight), (1, 0))
+    values, scales, group = packed_parts(weight) or (load_constant(by_row), None, a.shape[-1])
     assert values.place is not None
     form = storage(values.place.buffer)
     return Weights(values, scales, form) if group % _CHUNKS[form] == 0 else None
