@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from devfw.errors import InputError, ProgramError, Unsupported
-from devfw.frontends.pt2 import read_pt2
+from devfw.frontends.pt2 import check_archive, read_pt2
 from devfw.frontends.pte import container
 from devfw.frontends.pte.reader import read_pte
 from devfw.lowering.scope import host_reason
@@ -66,7 +66,7 @@ def _read(path: Path, data_paths: Sequence[Path], trusted: bool) -> Program:
     if reader is None:
         raise _refusal(path, content)
     if reader.runs_code:
-        _allow_code(path, reader, trusted)
+        _allow_code(path, trusted)
     if data_paths and not reader.takes_data:
         raise ProgramError("it holds its own weights: data= is only for the .ptd files of a .pte")
     program = reader.read(path, content, data_paths)
@@ -75,13 +75,16 @@ def _read(path: Path, data_paths: Sequence[Path], trusted: bool) -> Program:
     return program
 
 
-def _allow_code(path: Path, reader: Reader, trusted: bool) -> None:
-    danger = f"it is a zip archive, as a {reader.suffix} is, and the loader of those can be made to run code"
+def _allow_code(path: Path, trusted: bool) -> None:
+    """Only a trusted file may reach a reader that runs code, and not under the name of a safe format."""
+    safe = tuple(reader.suffix for reader in READERS if not reader.runs_code)
+    if trusted and not path.name.lower().endswith(safe):
+        return
+    check_archive(path)
+    danger = "it is a .pt2, a zip archive for torch's loader, which can be made to run code"
     if not trusted:
-        raise Unsupported(f"{danger}, so a file that is not trusted must not be one. Ask for a .dfw or a .pte")
-    for safe in READERS:
-        if not safe.runs_code and path.name.lower().endswith(safe.suffix):
-            raise ProgramError(f"it is no {safe.suffix} file: {danger}. If you trust it, name it {reader.suffix}")
+        raise Unsupported(f"{danger}, and the file is not trusted. Ask for a .dfw or a .pte")
+    raise ProgramError(f"whatever its name says, {danger}. If you trust it, name it .pt2")
 
 
 def _refuse_calls_in_torch(program: Program) -> None:

@@ -9,7 +9,8 @@ from devfw.program import Program
 from devfw.support.wording import cause
 
 
-def read_pt2(path: Path) -> Program:
+def check_archive(path: Path) -> None:
+    """Say what a zip file is, if it is no .pt2. This reads only its list of names."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
@@ -21,6 +22,10 @@ def read_pt2(path: Path) -> Program:
     if not names & {"archive_format", "serialized_exported_program.json"}:
         kind = "a checkpoint from torch.save or torch.jit" if "data.pkl" in names else "a zip archive"
         raise ProgramError(f"it is {kind}, not an exported program. devfw reads .pte, .pt2 and .dfw files")
+
+
+def read_pt2(path: Path) -> Program:
+    check_archive(path)
     if importlib.util.find_spec("torch") is None:
         raise Unsupported(
             "reading a .pt2 needs PyTorch. Install devfw with its extra `torch`, "
