@@ -1,4 +1,4 @@
-"""Running ExecuTorch's exporter on a case, and recording eager PyTorch's answers."""
+"""Running ExecuTorch's exporter on a case, and recording eager PyTorch's answers. It works from release 0.4 on."""
 
 import copy
 import zlib
@@ -12,15 +12,21 @@ import torch
 from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.passes import MemoryPlanningPass
-from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch import nn
-from torchao.quantization import quantize_
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-from torchao.utils import unwrap_tensor_subclass
+
+RELEASE = tuple(map(int, version("executorch").split(".")[:2]))
+
+if RELEASE >= (0, 7):
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+else:
+    from torch.ao.quantization.quantize_pt2e import convert_pt2e, prepare_pt2e
+if RELEASE >= (0, 6):
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
+else:
+    from torch.ao.quantization.quantizer import xnnpack_quantizer
 
 
 @dataclass
@@ -54,7 +60,8 @@ def ids(vocabulary, length):
 
 def pt2e(make_quantizer):
     def quantize(model, args):
-        observed = prepare_pt2e(torch.export.export(model, args).module(), make_quantizer())
+        export = torch.export.export if RELEASE >= (0, 7) else torch.export.export_for_training
+        observed = prepare_pt2e(export(model, args).module(), make_quantizer())
         for sample in [args] + [tuple(torch.randn_like(arg) for arg in args) for _ in range(8)]:
             observed(*sample)
         return convert_pt2e(observed)
@@ -69,6 +76,8 @@ def xnnpack_pt2e(**scheme):
 
 def torchao(*steps):
     """Quantize in place. Each step is a torchao config and the class of the layers that it applies to."""
+    from torchao.quantization import quantize_
+    from torchao.utils import unwrap_tensor_subclass
 
     def quantize(model, args):
         for config, layer in steps:
@@ -118,18 +127,25 @@ def lower(case, models, calls):
                 if node.name in program.graph_signature.inputs_to_parameters:
                     node.meta["custom"] = {"delegate_constant_tag": case.name}
         programs[method] = program
+    passes = []
+    if RELEASE == (0, 6) and case.lowering == "vulkan":  # That release's partitioner fails on assertions.
+        from executorch.backends.vulkan._passes import RemoveAssertsTransform
+
+        passes = [RemoveAssertsTransform()]
     edge = to_edge_transform_and_lower(
         programs,
+        transform_passes=passes,
         partitioner=partitioners(case),
         constant_methods=case.constants,
         compile_config=EdgeCompileConfig(_check_ir_validity=False),
     )
-    config = ExecutorchBackendConfig(
-        passes=[InitializedMutableBufferPass(case.initialized)] if case.initialized else [],
-        external_constants=(lambda node: case.name) if case.external else False,
-        memory_planning_pass=MemoryPlanningPass(**case.planning),
-        **case.backend_config,
-    )
+    config = ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass(**case.planning), **case.backend_config)
+    if case.initialized:
+        from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+
+        config.passes = [InitializedMutableBufferPass(case.initialized)]
+    if case.external:
+        config.external_constants = lambda node: case.name
     return edge.to_executorch(config)
 
 
@@ -168,6 +184,8 @@ def export_case(case, folder):
     (folder / f"{case.name}.pte").write_bytes(exported.buffer)
     if case.external:
         exported.write_tensor_data_to_file(str(folder))
+        for unnamed in folder.glob("_default_external_constant.ptd"):  # Older releases cannot name the file.
+            unnamed.replace(folder / f"{case.name}.ptd")
 
     arrays, listed = {}, []
     for number, (method, args) in enumerate(calls):

@@ -4,10 +4,15 @@
     pip install flatbuffers numpy packaging pandas pyyaml ruamel.yaml tabulate torchao==0.18.0
     python scripts/pte_fixtures/make.py [NAME ...]
 
+Under an older release it makes the files of older_cases.py. Each needs an environment of its own, in which these
+versions replace those above: 0.4.0 with torch 2.5.0 and no torchao, 0.6.0 with torch 2.7.0 and torchao 0.10.0, and
+1.0.1 with torch 2.9.1 and torchao 0.14.0.
+
 NAME.npz holds in0... and out0... from eager PyTorch. Later calls (another method, another batch size, the next step of
 a model with state) have the prefixes call1_, call2_...; index.json lists them in the order in which they must run.
 """
 
+import importlib
 import json
 import logging
 import sys
@@ -15,24 +20,20 @@ import traceback
 import warnings
 from pathlib import Path
 
-import format_cases
-import operator_cases
-import program_cases
-import quantized_cases
-import rewritten_cases
-from exporter import export_case
+from exporter import RELEASE, export_case
 
 FOLDER = Path(__file__).resolve().parents[2] / "tests" / "pte" / "fixtures"
+KINDS = ("format", "operator", "program", "quantized", "rewritten") if RELEASE >= (1, 4) else ("older",)
 
 
 def main(names):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     path = FOLDER / "index.json"
-    index = {entry["name"]: entry for entry in json.loads(path.read_text())} if names else {}
+    index = {entry["name"]: entry for entry in json.loads(path.read_text())}
     failed = False
-    for module in (format_cases, operator_cases, program_cases, quantized_cases, rewritten_cases):
-        for case in module.cases():
+    for kind in KINDS:
+        for case in importlib.import_module(f"{kind}_cases").cases():
             if names and case.name not in names:
                 continue
             try:

@@ -5,6 +5,7 @@ import executorch.kernels.quantized  # noqa: F401  (defines the out-variants of 
 import torch
 import torch.nn.functional as F
 from executorch.backends.vulkan.quantizer import vulkan_quantizer
+from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401  (defines torch.ops.llama)
 from exporter import Case, ids, one, pt2e, torchao, xnnpack_pt2e
 from format_cases import MLP, Mobile
 from torch import nn
@@ -104,6 +105,37 @@ class VulkanOperators(Packed):
         return *floats, F.linear(rounded, weight)  # The exporter makes this linear_q8ta_q8csw.
 
 
+class QuantizedCache(nn.Module):
+    """custom_quantized_sdpa over int8 caches, with a scale and a zero point for each vector"""
+
+    def __init__(self):
+        super().__init__()
+        for name in "kv":
+            self.register_buffer(f"{name}0", torch.zeros(1, 12, 2, 8, dtype=torch.int8))
+            self.register_buffer(f"{name}1", torch.zeros(1, 12, 2, 1, dtype=torch.int8))
+            self.register_buffer(f"{name}2", torch.zeros(1, 12, 2, 1))
+
+    @staticmethod
+    def quantized(x):
+        ops = torch.ops.quantized_decomposed
+        scales, zeros = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
+        return ops.quantize_per_token(x, scales, zeros, -128, 127, torch.int8), zeros.to(torch.int8), scales.float()
+
+    def forward(self, q, k, v, position):
+        start = position[0].item()
+        torch._check(start >= 0)
+        caches = self.k0, self.k1, self.k2, self.v0, self.v1, self.v2
+        for part, cache in zip((*self.quantized(k), *self.quantized(v)), caches, strict=True):
+            torch.ops.llama.update_cache(part, cache, start)
+        q, *of_q = self.quantized(q)
+        settings = start, None, 0.0, True, None, *of_q, self.k1, self.k2, self.v1, self.v2
+        return torch.ops.llama.custom_quantized_sdpa(q, self.k0, self.v0, *settings)
+
+
+def attention_steps():
+    return [(*(torch.randn(1, 3, heads, 8) for heads in (4, 2, 2)), torch.tensor([start])) for start in (0, 3, 6)]
+
+
 def vulkan_weights(bits):
     config = vulkan_quantizer.get_symmetric_quantization_config(is_dynamic=False, weight_bits=bits)
     return pt2e(lambda: vulkan_quantizer.VulkanQuantizer().set_global(config))
@@ -147,4 +179,5 @@ def cases():
         "portable",
         backend_config=fusing,
     )
+    yield Case("quantizedcache_portable", QuantizedCache, attention_steps, "portable")
     yield Case("operators_vulkan", VulkanOperators, one((1, 4, 1, 16)), "vulkan", **static)

@@ -94,7 +94,7 @@ def test_a_damaged_pte(name, tmp_path):
     damage_repeatedly(path, path, 20)
 
 
-@pytest.mark.parametrize("name", ["external_portable", "external_xnnpack"])
+@pytest.mark.parametrize("name", ["external_portable", "external_xnnpack", "external_portable_0.6.0"])
 def test_a_damaged_ptd(name, tmp_path):
     path = copied(name, tmp_path)
     damage_repeatedly(path.with_suffix(".ptd"), path, 40)

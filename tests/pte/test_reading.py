@@ -144,12 +144,19 @@ def test_a_program_pickles():
     assert_right("kvcache_xnnpack", devfw.compile(program, device="reference"), program)
 
 
-@pytest.mark.parametrize("name", ["external_portable", "external_xnnpack"])
-def test_weights_in_a_ptd(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("external_portable", "external_xnnpack"),
+        ("external_xnnpack", "external_portable"),
+        ("external_portable_0.6.0", "external_xnnpack"),
+    ],
+)
+def test_weights_in_a_ptd(name, other, tmp_path):
     path = shutil.copy(pte(name), tmp_path / "model.pte")
     with pytest.raises(devfw.ProgramError, match=r"model\.ptd is missing.*data="):
         load(path)
-    right, wrong = sorted(FOLDER.glob("*.ptd"), key=lambda file: file.stem != name)
+    right, wrong = FOLDER / f"{name}.ptd", FOLDER / f"{other}.ptd"
     with pytest.raises(devfw.ProgramError, match=f"missing from .*{wrong.name}"):
         load(path, wrong)
     with pytest.raises(devfw.ProgramError, match=r"absent\.ptd: no such file"):

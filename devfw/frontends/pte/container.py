@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from devfw.errors import ProgramError, Unsupported
+from devfw.frontends.pte.values import scalar_type
 from devfw.program.binary import Table, item, open_file, require_length, span, unpack
+from devfw.program.limits import tensor_bytes
 
 IDENTIFIER = b"ET12"
 DATA_IDENTIFIER = b"FT01"
@@ -23,6 +25,12 @@ def _named(segments: Sequence[memoryview], entries: Sequence[Table]) -> dict[str
     return {entry.text(0): item(segments, entry.integer(1, "I"), "segment") for entry in entries}
 
 
+def _packed_tensor(segments: Sequence[memoryview], tensor: Table) -> memoryview:
+    """One of several tensors in a segment."""
+    length = tensor_bytes(tensor.numbers(2, "i"), scalar_type(tensor.integer(1, "b")))
+    return span(item(segments, tensor.integer(4, "I"), "segment"), tensor.integer(5, "Q"), length, "a tensor")
+
+
 def _read_data_file(path: Path) -> dict[str, memoryview]:
     try:
         data = open_file(path)
@@ -32,6 +40,9 @@ def _read_data_file(path: Path) -> dict[str, memoryview]:
         base, size = unpack("QQ", data, 32, "the header")
         require_length(data, base + size if size else 0)
         root = Table.root(data)
+        if entries := root.tables(3):  # Release 0.6 has other fields, under the same identifier and version.
+            segments = _segments(data, base, entries)
+            return {tensor.text(0): _packed_tensor(segments, tensor) for tensor in root.tables(2)}
         return _named(_segments(data, base, root.tables(1)), root.tables(2))
     except ProgramError as error:
         raise ProgramError(f"its data file {path}: {error}") from error
@@ -41,12 +52,14 @@ class Container:
     """The root table of a .pte, and the data that its methods refer to."""
 
     def __init__(self, path: Path, data: memoryview, data_paths: Sequence[Path]) -> None:
-        base = 0
+        base, header_size = 0, None
         if bytes(data[8:12]) == b"eh00":
             require_length(data, 32)
             header_size, table_size, base = unpack("IQQ", data, 12, "the header")
             segment_size = unpack("Q", data, 32, "the header")[0] if header_size >= 32 else 0
             require_length(data, max(table_size, base + segment_size if segment_size else 0))
+        # A file does not name its exporter, but the header grew in release 1.0.
+        self.is_before_1_0 = header_size is not None and header_size < 32
         root = Table.root(data)
         if (version := root.integer(0, "I")) > _VERSION:
             raise Unsupported(f"the program has schema version {version}, and devfw reads version {_VERSION}")

@@ -7,7 +7,7 @@ is a tensor that is read before it is written, and an update in place changes ev
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -128,7 +128,7 @@ class Memory:
     def _constant(self, tensor: Tensor) -> Argument:
         if tensor.external:
             return self._builder.weight(tensor.name, self._external(tensor))
-        return self._builder.weight(tensor.data_index, tensor.array(self._container.constant(tensor.data_index)))
+        return self._builder.weight(tensor.data_index, self._array(tensor, self._container.constant(tensor.data_index)))
 
     def _external(self, tensor: Tensor) -> Array:
         data, length = self._container.named(tensor.name), tensor.size * tensor.dtype.itemsize
@@ -137,14 +137,20 @@ class Memory:
                 f"the weight {tensor.name!r} has {len(data):,} bytes in the .ptd file, but {length:,} in the program. "
                 "Use the .ptd files that were exported with it"
             )
-        return tensor.array(data)
+        return self._array(tensor, data)
 
     def _first_value(self, tensor: Tensor) -> Array | None:
         if tensor.external:
             return self._external(tensor)
         if tensor.data_index:
-            return tensor.array(self._container.first_value(tensor.data_segment, tensor.data_index))
+            return self._array(tensor, self._container.first_value(tensor.data_segment, tensor.data_index))
         return None
+
+    def _array(self, tensor: Tensor, data: memoryview) -> Array:
+        """Exporters store a tensor row by row whatever order they declare, but from release 1.2 keep channels last."""
+        if tensor.is_channels_last and not self._container.is_before_1_0:
+            return tensor.array(data)
+        return replace(tensor, order=tuple(sorted(tensor.order))).array(data)
 
     def _declare_state(self, tensor: Tensor, first_value: Array | None) -> None:
         if tensor.place is None and not tensor.name:

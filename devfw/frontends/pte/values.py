@@ -80,6 +80,12 @@ class Tensor:
         """The permutation that undoes `order`."""
         return tuple(np.argsort(self.order).tolist())
 
+    @property
+    def is_channels_last(self) -> bool:
+        """An axis of size 1 may stand anywhere in `order`."""
+        matters = [axis for axis in self.order if self.sizes[axis] > 1]
+        return len(self.order) == 4 and matters == [axis for axis in (0, 2, 3, 1) if axis in matters]
+
     def array(self, data: memoryview) -> Array:
         return array_view(data, self.physical_sizes, self.dtype, "a tensor's data").transpose(self.logical_axes)
 

@@ -12,6 +12,7 @@ from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.container import DelegateBlob
 from devfw.frontends.pte.frame import Frame
 from devfw.frontends.pte.values import Indices, Tensor
+from devfw.ir import Node
 from devfw.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT8, INT32, INT64, UINT8, Array, DType
 from devfw.program import Argument
 from devfw.program.binary import Table, array_view, item
@@ -21,7 +22,8 @@ _TYPES = (BOOL, UINT8, INT8, INT32, FLOAT16, FLOAT32, FLOAT64, INT64)
 _SIZE = "sym_size.int"
 _SELECT_NUMBER = "et_vk.select_as_symint.default"
 _CONVERSIONS = ("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
-_CACHED_ATTENTION = "sdpa_with_kv_cache.default"
+_ON_CACHES = (*kernels.CACHE_UPDATES, kernels.CACHED_ATTENTION)
+_PREPACK = "et_vk.prepack.default"
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,12 @@ def _read_value(tag: int, table: Table) -> _Value:
     raise ProgramError(f"the file is damaged, or newer than devfw: a Vulkan value is of the unknown kind {tag}")
 
 
-def _functional(name: str) -> str:
-    """The exporter drops the namespace of the language-model operators."""
-    return names.functional(name if name.count(".") > 1 else f"llama.{name}")
+def _whole(name: str) -> str:
+    """The exporter drops the namespace of the language-model operators, and in release 0.4 of its own."""
+    if name.count(".") != 1:
+        return name
+    known = (f"{space}.{name}" for space in ("llama", "et_vk"))
+    return next((op for op in known if op in _ON_CACHES or kernels.is_known(op)), name)
 
 
 def _is_meant(actual: DType, declared: DType, *, converts: bool) -> bool:
@@ -84,13 +89,19 @@ class VulkanGraph:
     def __init__(self, blob: DelegateBlob) -> None:
         root = blob.root(b"VK00")
         self.blob = blob
-        self.calls = [(entry.text(1), entry.numbers(2, "i")) for entry in root.tables(1)]
+        self.calls = [(_whole(entry.text(1)), entry.numbers(2, "i")) for entry in root.tables(1)]
         self.values = [_read_value(*entry.union(0)) for entry in root.tables(2)]
-        self.inputs, self.outputs, self.constants = root.numbers(3, "I"), root.numbers(4, "I"), root.tables(5)
+        self.inputs, self.constants = root.numbers(3, "I"), root.tables(5)
+        # Before release 0.7, the caches that a graph updates are listed among its outputs, and get no argument.
+        self.outputs = [index for index in root.numbers(4, "I") if not self.is_constant(index)]
+
+    def is_constant(self, index: int) -> bool:
+        value = item(self.values, index, "Vulkan value")
+        return isinstance(value, _Tensor) and value.constant >= 0
 
     def missing(self) -> set[str]:
-        special = {_SIZE, _SELECT_NUMBER, _CACHED_ATTENTION, *scalars.ON_SIZES}
-        return {name for name, _ in self.calls if name not in special and not kernels.is_known(_functional(name))}
+        special = {_SIZE, _SELECT_NUMBER, *_ON_CACHES, *scalars.ON_SIZES}
+        return {name for name, _ in self.calls if name not in special and not kernels.is_known(names.functional(name))}
 
     def lift(self, builder: Builder, frame: Frame, args: Sequence[int]) -> None:
         if len(args) < len(self.inputs) + len(self.outputs):
@@ -107,6 +118,8 @@ class _Lifter:
         self._graph, self._builder, self._frame = graph, builder, frame
         self._made: dict[int, Argument] = {}
         self._dynamic = False
+        self._homes: dict[int, Tensor] = {}  # Where the inputs and the caches lie in the method's memory.
+        self._prepacked = {args[-1]: args[0] for name, args in graph.calls if name == _PREPACK and args}
 
     def run(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         builder, frame, label = self._builder, self._frame, self._builder.label
@@ -117,8 +130,8 @@ class _Lifter:
             builder.start(f"{label}, Vulkan call {position}")
             if not args:
                 raise ProgramError(f"the file is damaged: {builder.label} has no result")
-            if name == _CACHED_ATTENTION:
-                self._lift_cached_attention(args)
+            if name in _ON_CACHES:
+                self._lift_cache_update(name, args)
             else:
                 self._lift_call(name, [self._read(index) for index in args[:-1]], args[-1])
         builder.label = label
@@ -133,12 +146,14 @@ class _Lifter:
             while spare and not self._matches(index, argument):
                 spare, argument = spare - 1, next(remaining)
             self._write(index, self._frame.read(argument))
+            if isinstance(tensor := self._frame.declared(argument), Tensor):
+                self._homes[index] = tensor
 
     def _matches(self, index: int, argument: int) -> bool:
         inner, outer = self._declared(index), self._frame.declared(argument)
         if isinstance(inner, _Tensor) and isinstance(outer, Tensor):
             return inner.dims == outer.sizes
-        return isinstance(inner, _SymInt) and not isinstance(outer, Tensor)
+        return isinstance(inner, _SymInt) and (not isinstance(outer, Tensor) or outer.size == 1)
 
     def _lift_call(self, name: str, args: list[Argument], out: int) -> None:
         builder, declared = self._builder, self._declared(out)
@@ -150,24 +165,36 @@ class _Lifter:
             self._write(out, scalars.compute(builder, name, args))
         else:
             outs = declared.items if isinstance(declared, Indices) else (out,)
-            results = kernels.lift(builder, _functional(name), args, [self._tensor(index).dtype for index in outs])
+            types = [INT64 if isinstance(declared, _SymInt) else self._tensor(index).dtype for index in outs]
+            results = kernels.lift(builder, names.functional(name), args, types)
             for index, result in zip(outs, results, strict=False):
                 self._write(index, result, converts=name in _CONVERSIONS)
 
-    def _lift_cached_attention(self, args: Sequence[int]) -> None:
-        """The graph stores the two caches as constants, and updates them in place."""
-        memory, values = self._frame.memory, []
-        caches = [memory.add_state(self._array(self._tensor(index))[1]) for index in args[3:5]]
-        for position, index in enumerate(args[:-1]):
-            values.append(memory.read(caches[position - 3]) if position in (3, 4) else self._read(index))
-        result, *updated = kernels.cached_attention(self._builder, values)
-        for cache, value in zip(caches, updated, strict=True):
-            memory.write(cache, value)
-        self._write(args[-1], result)
+    def _lift_cache_update(self, name: str, args: Sequence[int]) -> None:
+        """A cache is updated in place. It is an input, or a constant that stands for state."""
+        memory, attends = self._frame.memory, name == kernels.CACHED_ATTENTION
+        caches = args[3:5] if attends else args[1:2]
+        for index in caches:
+            if index not in self._homes:
+                self._homes[index] = memory.add_state(self._array(self._tensor(self._prepacked.get(index, index)))[1])
+                self._made[index] = memory.read(self._homes[index])
+        values = [self._read(index) for index in args[:-1]]
+        if attends:
+            result, *updated = kernels.cached_attention(self._builder, values)
+            self._write(args[-1], result)
+        else:
+            updated = [kernels.updated_cache(self._builder, *values)]
+        for index, value in zip(caches, updated, strict=True):
+            self._made[index] = value
+            memory.write(self._homes[index], self._frame.fitted(self._homes[index], value))
 
     def _array(self, tensor: _Tensor) -> tuple[object, Array]:
         key, data = self._graph.blob.constant(item(self._graph.constants, tensor.constant, "Vulkan constant"))
-        return key, array_view(data, tensor.dims, tensor.dtype, "a delegate's constant")
+        dtype = tensor.dtype
+        # Before release 1.0, whose constants have names, int64 is declared as int32 but stored as it is.
+        if dtype == INT32 and not isinstance(key, str) and len(data) >= tensor_bytes(tensor.dims, INT64):
+            dtype = INT64
+        return key, array_view(data, tensor.dims, dtype, "a delegate's constant")
 
     def _declared(self, index: int) -> _Value:
         return item(self._graph.values, index, "Vulkan value")
@@ -183,6 +210,9 @@ class _Lifter:
             builder.check_size(value, declared.dims, dynamic=self._dynamic)
             if _is_meant(builder.node(value).dtype, declared.dtype, converts=converts):
                 value = builder.cast(value, declared.dtype)
+        elif isinstance(declared, _SymInt) and isinstance(builder.example(value), Node):
+            # Before release 1.1, a tensor of one element may be declared as the number that is read from it.
+            value = value if scalars.from_data(builder, value) else scalars.item(builder, value)
         self._made[index] = value
 
     def _read(self, index: int, *, listed: bool = False) -> Argument:
@@ -191,8 +221,8 @@ class _Lifter:
         value = self._declared(index)
         if isinstance(value, Indices) and not listed:
             return tuple(self._read(member, listed=True) for member in value.items)
-        if isinstance(value, _Tensor) and value.constant >= 0:
-            return self._builder.weight(*self._array(value))
+        if self._graph.is_constant(index):
+            return self._builder.weight(*self._array(self._tensor(index)))
         if isinstance(value, _Tensor | _SymInt | Indices):
             raise ProgramError(f"the file is damaged: {self._builder.label} reads a value that nothing writes")
         return value

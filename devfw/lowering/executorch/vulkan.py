@@ -1,5 +1,6 @@
 """The float operators of ExecuTorch's Vulkan delegate."""
 
+import functools
 from typing import Any
 
 from devfw.ir import Node, ops
@@ -12,14 +13,36 @@ from devfw.lowering.table import TABLE, lowers
 _LARGEST_FLOAT32 = 3.4028234663852886e38
 
 
+def _clamped(x: Node, low: float | None, high: float | None) -> Node:
+    """A bound beyond float32 is none."""
+    if low is not None and low > -_LARGEST_FLOAT32:
+        x = ops.maximum(x, low)
+    return ops.minimum(x, high) if high is not None and high < _LARGEST_FLOAT32 else x
+
+
 @lowers("et_vk.conv_with_clamp.default")
 def clamped_convolution(*args: Any) -> Node:
-    """ATen's convolution, and then two bounds. A bound beyond float32 is none."""
+    """ATen's convolution, and then two bounds."""
     *settings, low, high = args
-    result: Node = TABLE["aten.convolution.default"](*settings)
-    if low is not None and low > -_LARGEST_FLOAT32:
-        result = ops.maximum(result, low)
-    return ops.minimum(result, high) if high is not None and high < _LARGEST_FLOAT32 else result
+    return _clamped(TABLE["aten.convolution.default"](*settings), low, high)
+
+
+def _arithmetic(name: str, a: Node, b: Operand) -> Node:
+    result: Node = TABLE[f"aten.{name}.Tensor"](a, b, *[1] * (name in ("add", "sub")))
+    return result
+
+
+def _clamp_after(name: str, a: Node, b: Operand, low: float | None, high: float | None) -> Node:
+    return _clamped(_arithmetic(name, a, b), low, high)
+
+
+def _clamp_before(name: str, a: Node, low: float | None, high: float | None, b: Operand) -> Node:
+    return _arithmetic(name, _clamped(a, low, high), b)
+
+
+for _name in ("add", "sub", "mul", "div"):  # Only release 1.0 has these.
+    lowers(f"et_vk.binary_{_name}_with_clamp.default")(functools.partial(_clamp_after, _name))
+    lowers(f"et_vk.clamp_with_binary_{_name}.default")(functools.partial(_clamp_before, _name))
 
 
 @lowers("et_vk.rms_norm.default")

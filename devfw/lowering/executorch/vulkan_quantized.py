@@ -1,14 +1,15 @@
 """The quantized operators of ExecuTorch's Vulkan delegate, computed in float.
 
 The exporter pads the last axis of weights, scales and biases to a multiple of 4 or 8, and adds sums of the weights that
-only integer arithmetic needs. "q8ta" marks int8 activations with one scale for the tensor.
+only integer arithmetic needs. "q8ta" marks int8 activations with one scale for the tensor. The names with
+"q8to" are those of release 1.1.
 """
 
 from typing import Any
 
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import INT8
-from devfw.lowering.aten.common import Ints
+from devfw.lowering.aten.common import Ints, select
 from devfw.lowering.aten.products import linear
 from devfw.lowering.executorch import affine
 from devfw.lowering.executorch.quantized import grouped_rows, picked_rows
@@ -36,9 +37,26 @@ def _integers(x: Node, scale: float, zero_point: int, activation: str = "none") 
     return affine.quantize(ops.maximum(x, 0) if activation == "relu" else x, None, scale, zero_point, -128, 127, INT8)
 
 
+def _rounded(x: Node, scale: float, zero_point: int) -> Node:
+    """An op's input may be quantized already, or left for the op to quantize."""
+    return _floats(x if x.dtype == INT8 else _integers(x, scale, zero_point), scale, zero_point)
+
+
 @lowers("et_vk.linear_qcs4w.default")
 def linear_int4_channels(x: Node, codes: Node, scales: Node) -> Node:
     return _linear(x, grouped_rows(affine.unpack(codes, 4, high_first=True), scales, None, bits=4), None)
+
+
+@lowers("et_vk.linear_weight_int4.default")
+def linear_int4_offset_groups(x: Node, codes: Node, group: int, parameters: Node, tiles: int) -> Node:
+    """`parameters` is [groups, outputs, 2]: a scale, and an offset that is added after it.
+
+    An offset meets only the sum of its group's inputs, so the weight stays packed.
+    """
+    scales, offsets = (ops.permute(select(parameters, 2, part), (1, 0)) for part in (0, 1))
+    sums = ops.reduce(ops.reshape(ops.widen(x), (*x.shape[:-1], x.shape[-1] // group, group)), "sum", [x.ndim])
+    shift = _linear(ops.reshape(sums, (*x.shape[:-1], x.shape[-1] // group)), offsets, None)
+    return ops.cast(linear_int4_channels(ops.widen(x), codes, scales) + shift, x.dtype)
 
 
 @lowers("et_vk.linear_q4gsw.default")
@@ -64,8 +82,7 @@ def embedding_int4(codes: Node, scales: Node, group: int, indices: Node, low_fir
 def linear_int8_to_float(
     x: Node, x_scale: float, x_zero: int, weight: Node, sums: Node, scales: Node, bias: Node | None = None
 ) -> Node:
-    rounded = _floats(x if x.dtype == INT8 else _integers(x, x_scale, x_zero), x_scale, x_zero)
-    return _linear(rounded, _per_channel(weight, scales), bias)
+    return _linear(_rounded(x, x_scale, x_zero), _per_channel(weight, scales), bias)
 
 
 @lowers("et_vk.q8ta_linear.default", "et_vk.q8ta_linear_gemv.default")
@@ -76,11 +93,10 @@ def linear_int8(
     return _integers(linear_int8_to_float(x, x_scale, x_zero, weight, sums, scales, bias), scale, zero, activation)
 
 
-@lowers("et_vk.q8ta_conv2d_transposed.default")
-def convolution_int8(
-    x: Node, x_scale: float, x_zero: int, weight: Node, sums: Node, scales: Node, scale: float, zero: int,
-    bias: Node | None, window: Ints, stride: Ints, padding: Ints, output_padding: Ints | None, dilation: Ints,
-    groups: int, activation: str,
+@lowers("et_vk.conv2d_q8ta_q8csw.default")
+def convolution_int8_to_float(
+    x: Node, x_scale: float, x_zero: int, weight: Node, sums: Node, scales: Node, bias: Node | None, window: Ints,
+    stride: Ints, padding: Ints, dilation: Ints, groups: int, output_padding: Ints | None = None,
 ) -> Node:  # fmt: skip
     """`weight` is [O, kh * kw * I / groups]. Only a transposed convolution has an `output_padding`."""
     outputs, depth = weight.shape[0], x.shape[1] // groups
@@ -92,24 +108,35 @@ def convolution_int8(
         filters = ops.reshape(filters, (x.shape[1], -1, *window))
     bias = None if bias is None else _unpadded(bias, outputs)
     settings = stride, padding, dilation, output_padding is not None, output_padding or (0, 0), groups
-    result = TABLE["aten.convolution.default"](_floats(x, x_scale, x_zero), filters, bias, *settings)
+    result: Node = TABLE["aten.convolution.default"](_rounded(x, x_scale, x_zero), filters, bias, *settings)
+    return result
+
+
+@lowers("et_vk.q8ta_conv2d_transposed.default")
+def convolution_int8(
+    x: Node, x_scale: float, x_zero: int, weight: Node, sums: Node, scales: Node, scale: float, zero: int,
+    bias: Node | None, window: Ints, stride: Ints, padding: Ints, output_padding: Ints | None, dilation: Ints,
+    groups: int, activation: str = "none",
+) -> Node:  # fmt: skip
+    settings = window, stride, padding, dilation, groups, output_padding
+    result = convolution_int8_to_float(x, x_scale, x_zero, weight, sums, scales, bias, *settings)
     return _integers(result, scale, zero, activation)
 
 
-@lowers("et_vk.q8ta_conv2d.default", "et_vk.q8ta_conv2d_pw.default")
+@lowers("et_vk.q8ta_conv2d.default", "et_vk.q8ta_conv2d_pw.default", "et_vk.conv2d_q8ta_q8csw_q8to.default")
 def forward_convolution_int8(*args: Any) -> Node:
     with_output_padding: tuple[Any, ...] = (*args[:12], None, *args[12:])
     return convolution_int8(*with_output_padding)
 
 
-@lowers("et_vk.q8ta_conv2d_dw.default")
+@lowers("et_vk.q8ta_conv2d_dw.default", "et_vk.conv2d_q8ta_q8csw_q8to_dw.default")
 def depthwise_convolution_int8(x: Node, x_scale: float, x_zero: int, weight: Node, *rest: Any) -> Node:
     """`weight` is [kh, kw, O]."""
     rows = ops.permute(ops.reshape(weight, (-1, weight.shape[2])), (1, 0))
     return forward_convolution_int8(x, x_scale, x_zero, rows, *rest)
 
 
-@lowers("et_vk.q8ta_add.default")
+@lowers("et_vk.q8ta_add.default", "et_vk.add_q8ta_q8ta_q8to.default")
 def add_int8(
     a: Node, b: Node, a_scale: float, a_zero: int, b_scale: float, b_zero: int, scale: float, zero: int, alpha: float
 ) -> Node:
