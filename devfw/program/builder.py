@@ -48,6 +48,14 @@ class Builder:
         finally:
             self.calls = outer
 
+    @contextmanager
+    def labelled(self, label: str) -> Iterator[None]:
+        outer, self.label = self.label, label
+        try:
+            yield
+        finally:
+            self.label = outer
+
     def body(self, parameters: int, write: Callable[[tuple[Ref, ...]], Sequence[Argument]]) -> Block:
         """The block of the calls that `write` makes from its parameters, with the results that it gives."""
         with self.block() as calls:

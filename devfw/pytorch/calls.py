@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from devfw.errors import Unsupported
 from devfw.ir import dtypes
+from devfw.lowering.aten.indexing import without_masks
 from devfw.lowering.deferred import WHILE
 from devfw.lowering.table import TABLE
 from devfw.program import Argument, Block, WeightRef
@@ -65,6 +66,16 @@ def draws_random_numbers(node: torch.fx.Node) -> bool:
     named = named_arguments(node)
     active = named.get("train", named.get("training")) is not False
     return active and named.get("dropout_p", named.get("dropout", named.get("p") if "train" in named else 1)) != 0
+
+
+def _mask_ranks(node: torch.fx.Node) -> list[int]:
+    """For each index of an op that must count the true elements of a mask, how many axes it masks."""
+    if not str(node.target).startswith(("aten.index.", "aten.index_put.")):
+        return []
+    indices = [None if index is None else index.meta["val"] for index in node.args[1]]
+    if "index_put" in str(node.target) and sum(index is not None for index in indices) == 1:
+        return []
+    return [index.ndim if index is not None and index.dtype in (torch.bool, torch.uint8) else 0 for index in indices]
 
 
 def _is_false_bound(node: torch.fx.Node) -> bool:
@@ -207,6 +218,9 @@ class CallWriter(Builder):
         args = [self._argument(value) for value in named.values()]
         if cause := _host_cause(node):
             op = f"{cause}:{op}"
+        elif any(ranks := _mask_ranks(node)):  # Known beforehand, the counts of many masks are read in one go.
+            with self.labelled(_label(node)):
+                return without_masks(ranks, self, op, *args)[0]
         elif op in _STRIDED_VIEWS:
             return self._strided(op, args, node)
         result = self._call_like(op, args, node)

@@ -68,9 +68,8 @@ def split(whole: Stage, builder: Builder, *, is_first: bool, is_last: bool) -> l
 
 def rewritten(call: Call, write: Writer, builder: Builder) -> list[Call]:
     """What `write` puts in the place of `call`, with the same results."""
-    builder.label = call.label
     try:
-        with builder.block() as calls:
+        with builder.labelled(call.label), builder.block() as calls:
             given = write(builder, table_name(call), *call.args)
         numbers = {ref.id: own for ref, own in zip(given[: len(call.results)], call.results, strict=True)}
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -19,6 +19,7 @@ from devfw.runtime.session import Session
 from devfw.runtime.specialize import StageRunner
 from devfw.store import DeviceTensor
 
+_VALUE = Ref | WeightRef | StateRef | int
 _GUESS = 2  # For a number in the data. 0 and 1 are sizes that plans treat apart.
 
 
@@ -129,7 +130,7 @@ class CallStep(Step):
 
 
 class Read(CallStep):
-    takes = (Ref | WeightRef | StateRef,)
+    takes = (_VALUE,)
 
     def run(self, frame: Frame) -> None:
         frame.set(self.results, [self.number(frame.get(self.args[0]))])
@@ -146,7 +147,7 @@ class Read(CallStep):
 
 
 class Choice(CallStep):
-    takes = (object, Block, Block)
+    takes = (_VALUE, Block, Block)
 
     def run(self, frame: Frame) -> None:
         taken = self.bodies[0 if self.number(frame.get(self.args[0])) else 1]
@@ -168,7 +169,7 @@ class Choice(CallStep):
 
 
 class While(CallStep):
-    takes = (object, tuple, Block)
+    takes = (_VALUE, tuple, Block)
 
     def run(self, frame: Frame) -> None:
         (body,) = self.bodies

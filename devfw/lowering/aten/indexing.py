@@ -48,7 +48,7 @@ def _mask_ranks(x: Node, indices: Sequence[Node | None]) -> list[int]:
     return ranks
 
 
-def _without_masks(ranks: Ints, builder: Builder, op: str, x: Ref, indices: Sequence[Any], *rest: Any) -> list[Ref]:
+def without_masks(ranks: Ints, builder: Builder, op: str, x: Ref, indices: Sequence[Any], *rest: Any) -> list[Ref]:
     """A mask stands for the coordinates of its true elements."""
     plain: list[Any] = []
     for index, rank in zip(indices, ranks, strict=True):
@@ -73,7 +73,7 @@ class Selection:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         require(len(given) > 0 and len(indices) <= x.ndim, f"the indices do not fit {x}")
         if any(index.dtype in MASK_TYPES for index in given.values()):
-            raise Deferred(functools.partial(_without_masks, _mask_ranks(x, indices)))
+            raise Deferred(functools.partial(without_masks, _mask_ranks(x, indices)))
         # Indexed axes that are neighbours keep their place. Otherwise they come first.
         place = min(given) if max(given) - min(given) + 1 == len(given) else 0
         others = [axis for axis in range(x.ndim) if axis not in given]
