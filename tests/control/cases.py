@@ -1,6 +1,7 @@
 """Models whose sizes or whose course depend on the data. Each has several inputs of one shape; the first is traced."""
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -89,6 +90,15 @@ CASES = {
     "unique": (lambda x: (x.unique(return_inverse=True, return_counts=True), (x.float() / 2).unique()), REPEATS),
     "unique along an axis": (lambda x: (x.unique(True, True, True, 0), x.unique(dim=-1)), REPEATS),
     "unique_consecutive": (lambda x: (x.unique_consecutive(True, True), x.unique_consecutive(True, True, 0)), REPEATS),
+    "unique of special values": (
+        lambda x: (x.unique(True, True, True), x.unique_consecutive(), x.half().nonzero(), (x > 0).unique()),
+        [(T([1, math.nan, -0.0, 0, math.nan, math.inf, 1]),)],
+    ),
+    "no axes": (lambda x: (x.nonzero(), x.masked_select(x > 0), x.unique()), [(T(1.0),), (T(0.0),)]),
+    "no elements": (
+        lambda x, n: (x.nonzero(), x.unique(dim=0), x[n > 0], n.bincount(minlength=2), x.repeat_interleave(n, 0)),
+        [(X[:0], T([], dtype=torch.int64))],
+    ),
     "repeat_interleave": (lambda x, n: (x.repeat_interleave(n, 0), torch.repeat_interleave(n.int())), COUNTS),
     "bincount": (lambda x, n: (n.bincount(), n.bincount(x[:, 0], 3), n[n > 1].bincount()), COUNTS),
     "item": (sized_by_item, COUNTS),
