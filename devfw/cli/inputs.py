@@ -38,7 +38,8 @@ def flat_method(program: Program, name: str | None) -> tuple[Program, Method]:
         )
     method = program.methods[name]
     parameters = Tree("dict", (Tree("leaf"),) * len(method.inputs), tuple(range(len(method.inputs))))
-    flat = dataclasses.replace(method, parameters=parameters, returns=Tree("tuple", tuple(_ends(method.returns))))
+    returns = Tree("tuple", tuple(_ends(method.returns)))
+    flat = dataclasses.replace(method, parameters=parameters, returns=returns, declaration=None)
     return dataclasses.replace(program, methods={name: flat}), flat
 
 

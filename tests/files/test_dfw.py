@@ -120,7 +120,7 @@ def test_the_schema_describes_the_file(tmp_path):
     subprocess.run(["flatc", *flags, "-o", tmp_path, schema, "--", tmp_path / "model.dfw"], check=True)
     root = json.loads((tmp_path / "model.json").read_text("utf-8").replace("-inf", "-Infinity"))
     step = root["methods"][0]
-    assert root["version"] == dfw.VERSION
+    assert root["version"] == 1
     assert root["weights"] == [{"name": "w.größe", "type": "Float32", "shape": [2, 3], "offset": 0, "zeros": False}]
     assert [tensor["zeros"] for tensor in root["state"]] == [False, True]
     assert step["inputs"][0]["shape"][0] == {"name": "rows", "example": 2, "minimum": 1, "maximum": 64}
