@@ -10,7 +10,6 @@ MAX_CALLS = 1_000_000  # In one method. A 70B language model has about 10,000.
 MAX_RANK = 16  # ExecuTorch's own limit.
 MAX_TENSOR_BYTES = 1 << 36
 MAX_NESTING = 32  # Of conditionals, of lists, and of the structure of inputs and outputs.
-MAX_LOOP_TURNS = 4096  # Loops in a .pte are unrolled.
 
 # Calls that devfw cannot lower run in torch, and a program may come from anywhere. These open files, talk to other
 # processes or run code.

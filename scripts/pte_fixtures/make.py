@@ -23,7 +23,7 @@ from pathlib import Path
 from exporter import RELEASE, export_case
 
 FOLDER = Path(__file__).resolve().parents[2] / "tests" / "pte" / "fixtures"
-KINDS = ("format", "operator", "program", "quantized", "rewritten") if RELEASE >= (1, 4) else ("older",)
+KINDS = ("control", "format", "operator", "program", "quantized", "rewritten") if RELEASE >= (1, 4) else ("older",)
 
 
 def main(names):

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the program is annotated")
 
 # Compiling kernels takes most of the time, so by default the other files run only on `reference`, in the next test.
 QUICK = {"cnn_xnnpack", "encoder_vulkan", "kvcache_xnnpack", "dtypes_portable", "cond_portable", "groups_xnnpack"}
+QUICK |= {"counts_portable", "sequences_portable", "indices_vulkan_0.4.0", "cached_vulkan_0.6.0"}
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in RUNNABLE])
