@@ -79,7 +79,7 @@ class Experts(nn.Module):
         return result
 
 
-LONG = [(normal(75, 3),), (normal(75, 3) + 1,)]
+LONG = [(normal(139, 3),), (normal(139, 3) + 1,)]
 CASES = {
     "nonzero": (lambda x: ((x > 0).nonzero(), x.relu()[None, :, :2].nonzero(), torch.where(x[0] > 0)), SIGNS),
     "nonzero_static": (lambda x: (x.relu().nonzero_static(size=3), x.relu().nonzero_static(size=14)), SIGNS),

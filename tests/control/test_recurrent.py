@@ -29,15 +29,15 @@ def graphs(model, x):
 def test_any_length_matches_eager(name, device):
     layer = seeded(LAYERS[name])
     shapes = ({int(layer.batch_first): torch.export.Dim("length", min=1)},)
-    with devfw.compile(layer, (sequence(layer, 66),), dynamic_shapes=shapes, device=device, strict=True) as model:
-        for length in (66, 1, 99):
+    with devfw.compile(layer, (sequence(layer, 130),), dynamic_shapes=shapes, device=device, strict=True) as model:
+        for length in (130, 1, 67):
             x = sequence(layer, length)
             assert_same(model(x), eager(layer, x))
 
 
 def test_a_first_state_and_halves_pass_through_the_chunks():
     layer = seeded(nn.LSTM(3, 4, bidirectional=True)).bfloat16()
-    x, *state = (normal(*shape).bfloat16() for shape in ((65, 2, 3), (2, 2, 4), (2, 2, 4)))
+    x, *state = (normal(*shape).bfloat16() for shape in ((129, 2, 3), (2, 2, 4), (2, 2, 4)))
     with devfw.compile(layer, (x, tuple(state)), device="reference", strict=True) as model:
         output, last = eager(layer.float(), x.float(), tuple(part.float() for part in state))
         assert_same(model(x, tuple(state)), [part.bfloat16() for part in (output, *last)])
@@ -45,9 +45,9 @@ def test_a_first_state_and_halves_pass_through_the_chunks():
 
 def test_the_graphs_do_not_grow_with_the_length_and_a_short_one_is_one_graph():
     layer, sizes = seeded(nn.GRU(3, 4)), {}
-    for length in (10, 96, 960):
+    for length in (10, 160, 960):
         x = sequence(layer, length)
         with devfw.compile(layer, (x,), device="reference", strict=True) as model:
             sizes[length] = sorted(len(graph.nodes) for graph in graphs(model, x))
     assert len(sizes[10]) == 1
-    assert sizes[96] == sizes[960]
+    assert sizes[160] == sizes[960]

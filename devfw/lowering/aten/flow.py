@@ -13,7 +13,7 @@ from devfw.program import Argument, Block, Ref, walk
 from devfw.program.builder import Builder
 
 UNROLLED = "unrolled:"  # Before the name of a loop, it has the loop unrolled whatever its length.
-_LONGEST_UNROLLED = 64  # Compiling takes time for each step, and beyond this a trip to the host costs little beside it.
+_LONGEST_UNROLLED = 128  # Compiling takes time for each step, and so does a trip to the host for each chunk.
 CHUNK_SIZES = (32, 8, 2, 1)  # Each is one plan. The short ones finish a sequence in at most 7 more turns.
 
 
