@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::devfw.FallbackWarning")
 
 NAMES = sorted(path.stem for path in PROGRAMS.glob("*.pickle"))
 CONVERTED = sorted({path.stem for path in PROGRAMS.glob("*.dfw")} - set(NAMES))
-NEED_TORCH = ("call_in_torch", "data_dependent")
+NEED_TORCH = ("call_in_torch",)
 
 
 def unpickled(path):
