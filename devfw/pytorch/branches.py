@@ -8,7 +8,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -19,7 +19,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from devfw.pytorch.functional import named_arguments
 
 _RELATIONS = {"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "gt": sympy.Gt, "ge": sympy.Ge}
-_LIBRARIES = ("torch", "transformers")
+_LIBRARIES = ("torch", "transformers", "devfw.language")
+# torch overlooks the frames of code from `exec` or `python -c`, and ascribes their guards to what called that code.
+_CALLERS = (os.path.join("modules", "module.py"), "_contextlib.py")
 
 
 def is_library(filename: str, names: Iterable[str] = _LIBRARIES) -> bool:
@@ -85,10 +87,11 @@ def implied_comparisons(graph: torch.fx.Graph) -> Iterator[Comparison]:
                     yield Comparison(sympy.Ge, shape[axis], size)
 
 
-def holds(condition: sympy.Basic, size: int) -> bool:
-    """Whether a condition on one symbol is true of this size."""
+def holds(condition: sympy.Basic, sizes: int | Mapping[sympy.Symbol, int]) -> bool:
+    """Whether a condition is true of these sizes. One number stands for all of its symbols."""
+    values = dict.fromkeys(condition.free_symbols, sizes) if isinstance(sizes, int) else sizes
     try:
-        return condition.xreplace(dict.fromkeys(condition.free_symbols, sympy.Integer(size))) is sympy.true
+        return condition.xreplace({symbol: sympy.Integer(size) for symbol, size in values.items()}) is sympy.true
     except ZeroDivisionError:
         return False
 
@@ -101,6 +104,8 @@ def guards(inputs: Iterable[Any]) -> tuple[list[sympy.Basic], list[sympy.Basic]]
     others: list[sympy.Basic] = []
     for guard in shapes.guards if shapes else ():
         origin = getattr(guard.sloc.framework_loc, "filename", "")
+        if origin.endswith(_CALLERS):
+            origin = "<string>"
         condition = guard.expr.xreplace(shapes.replacements)
         if not (is_library(origin, ["torch"]) and _only_excludes_one(condition)):
             (others if is_library(origin) else own).append(condition)

@@ -5,6 +5,7 @@ torch's compiler takes seconds to import, so each function brings in the part th
 
 import contextlib
 import logging
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -70,6 +71,11 @@ def unlogged_failures() -> Iterator[None]:
     """torch logs a whole traceback for an op that fails in a trace, and then raises the error as well."""
     with mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
         yield
+
+
+def pooling_of_any_size() -> contextlib.AbstractContextManager[Any]:
+    """torch 2.11 branches on the remainder of a size by a pooling's stride, and so guards on that."""
+    return mock.patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True)
 
 
 def user_error() -> type[Exception]:

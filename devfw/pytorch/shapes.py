@@ -45,6 +45,21 @@ def _stands_for(found: Trace, example: Example, state: State) -> bool:
     return all(alike(state.trial(case), found.answer(case)) for case in cases)
 
 
+def _takes(wide: Trace, example: Example, state: State) -> bool:
+    """Whether the trace of a widened example would let the real one through its checks, and answer it rightly."""
+    sizes = {
+        size.node.expr: actual
+        for traced, leaf in zip(wide.inputs, example.leaves, strict=True)
+        for size, actual in zip(getattr(traced, "shape", [traced]), getattr(leaf, "shape", [leaf]), strict=True)
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
+    }
+    broken = [
+        each.free_symbols for each in wide.branches if each.free_symbols <= sizes.keys() and not holds(each, sizes)
+    ]
+    excused = all(len(symbols) == 1 and _is_harmless(wide, state, min(symbols), 1) for symbols in broken)
+    return excused and _stands_for(wide, example, state)
+
+
 def _declared_ones(examples: Any, shapes: Any) -> list[Axis]:
     """The dynamic axes of size 1. What is malformed is passed over, for export to report."""
     ones: list[Axis] = []
@@ -70,14 +85,19 @@ def _trace_declared(example: Example, state: State, shapes: Any) -> Trace:
         return trace(example, state, shapes)
     try:
         with private.sizes_of_one_stay_dynamic():
-            return trace(example, state, shapes)
+            narrow = trace(example, state, shapes)
     except (private.user_error(), ValueError):
         # Some of torch's own ops still ask whether a size is 1. A wider example avoids that, but would also avoid a
         # branch that the model has for size 1, so the real example must confirm the graph.
         found = trace(_widened(example, ones), state, shapes)
-        if not _stands_for(found, example, state):
+        if not _takes(found, example, state):
             raise
         return found
+    if not _free_axes(narrow).issuperset(ones):  # Export lets that pass for an axis that has no name.
+        with contextlib.suppress(Exception):
+            if _takes(found := trace(_widened(example, ones), state, shapes), example, state):
+                return found
+    return narrow
 
 
 def _freeing(example: Example, axes: Collection[Axis], integers: Collection[int] = ()) -> Any:
@@ -124,17 +144,15 @@ def _trace_auto(example: Example, state: State) -> Trace:
         if not free.issuperset(group):
             with contextlib.suppress(Exception):  # The model may raise anything for a size that it does not take.
                 found = _trace_large(_widened(example, ones & free.union(group)), state)
-                if _free_axes(found) >= free.union(group) and _stands_for(found, example, state):
+                if _free_axes(found) >= free.union(group) and _takes(found, example, state):
                     best = found
     return best
 
 
 def _small_branches(found: Trace) -> Iterator[tuple[sympy.Symbol, int]]:
     """Each size of 0 or 1 for which the model takes another way than it does for 2."""
-    sizes = (size for value in found.inputs for size in getattr(value, "shape", ()))
-    symbols = {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
     conditions = [condition for condition in found.branches if len(condition.free_symbols) == 1]
-    for symbol in filter(lambda symbol: symbol.is_Symbol, symbols):
+    for symbol in found.symbols:
         about = [condition for condition in conditions if symbol in condition.free_symbols]
         if all(holds(condition, 2) for condition in about):
             yield from ((symbol, size) for size in (0, 1) if not all(holds(each, size) for each in about))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -95,7 +96,11 @@ class InputSizes:
         for condition in self._about_inputs(branches):
             sizes = sorted(size for symbol, size in harmless if condition.free_symbols == {symbol})
             excuses = [writer.call("operator.eq", writer.size(*condition.free_symbols), size) for size in sizes]
-            self._require(condition, excuses)
+            try:
+                self._require(condition, excuses)
+            except Unsupported:
+                worded = condition.xreplace(self._wording)
+                warnings.warn(f"the model is right only where {worded}, and devfw cannot check that.", stacklevel=6)
         for condition in self._about_inputs(guards):
             with contextlib.suppress(Unsupported):  # An indicator function of strides.
                 self._require(condition, self._as_for_two(condition))

@@ -45,6 +45,7 @@ def tracing_mode() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(private.traced_as(recurrent, _recurrent_shapes))
         stack.enter_context(private.unlogged_failures())
+        stack.enter_context(private.pooling_of_any_size())
         yield
 
 
@@ -130,9 +131,22 @@ class Trace:
         return branches.guards(self.inputs)[1]
 
     @property
-    def pinned(self) -> set[sympy.Basic]:
-        """The sizes that must be 1, and that torch has left symbolic all the same."""
-        return {each.lhs for each in (*self.branches, *self.guards) if isinstance(each, sympy.Eq) and each.rhs == 1}
+    def symbols(self) -> dict[sympy.Symbol, int]:
+        """The sizes that vary, each with its value in the example."""
+        sizes = (size for value in self.inputs for size in getattr(value, "shape", ()))
+        nodes = (size.node for size in sizes if isinstance(size, torch.SymInt))
+        return {node.expr: node.hint for node in nodes if node.expr.is_Symbol}
+
+    @property
+    def pinned(self) -> set[sympy.Symbol]:
+        """The sizes that cannot grow from the example's 1, and that torch has left symbolic all the same."""
+        values, conditions = self.symbols, (*self.branches, *self.guards)
+        known = [condition for condition in conditions if condition.free_symbols <= values.keys()]
+        return {
+            symbol
+            for symbol, size in values.items()
+            if size == 1 and any(all(not branches.holds(each, values | {symbol: n}) for n in (2, 3)) for each in known)
+        }
 
     def answer(self, example: Example) -> Answer:
         """What the graph gives in torch, with no check of sizes, and on copies of its state."""

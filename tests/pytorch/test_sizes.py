@@ -43,6 +43,14 @@ def test_small_sizes_take_the_right_branch_or_are_refused(name, device):
                 model(normal(*shape))
 
 
+def test_a_branch_in_code_that_has_no_file_is_the_models_own():
+    layer = nn.Identity()
+    layer.forward = eval("lambda x: x + 1 if x.numel() > 100 else x - 1")
+    model = devfw.compile(nn.Sequential(layer), (normal(3, 60),), dynamic_shapes="auto", device="reference")
+    with pytest.raises(devfw.InputError, match="> 100"):
+        model(normal(1, 60))
+
+
 def test_an_exported_program_keeps_its_guards():
     class Branching(nn.Module):
         forward = staticmethod(BRANCHES["product"][0])
@@ -72,6 +80,23 @@ def test_auto_frees_a_batch_of_one_but_not_a_single_channel(device):
     with devfw.compile(program, device=device, strict=True) as model:
         for x in (normal(1, 1, 5, 5), normal(3, 1, 9, 14)):
             assert_same(model(x), eager(module, x))
+
+
+@pytest.mark.parametrize("shapes", ["auto", ({0: Dim.DYNAMIC},), ({0: Dim("batch")},)])
+def test_a_batch_of_one_grows_though_strides_would_tie_it(shapes):
+    def function(x):
+        return nn.functional.conv2d(x.permute(0, 3, 1, 2), torch.ones(4, 3, 2, 2)).mean((2, 3)) + 1
+
+    model = devfw.compile(function, (normal(1, 5, 5, 3),), dynamic_shapes=shapes, device="reference")
+    assert_same(model(x := normal(3, 5, 5, 3)), function(x))
+
+
+def test_auto_never_shuts_out_its_own_example():
+    def function(x):
+        return x.cumsum(0) if x.shape[0] > 1 or x.shape[1] > 100 else x + 0
+
+    model = devfw.compile(function, (x := normal(1, 3),), dynamic_shapes="auto", device="reference")
+    assert_same(model(x), x)
 
 
 def test_auto_leaves_broadcasts_and_numbers_fixed():
@@ -105,6 +130,13 @@ def test_auto_for_several_methods(shapes, second):
     module = nn.ModuleDict({"first": nn.Linear(2, 3), "second": nn.ReLU()})
     program = devfw.export(module, {"first": (normal(1, 2),), "second": (normal(4),)}, dynamic_shapes=shapes)
     assert (free_axes(program, "first"), free_axes(program, "second")) == ([[True, False]], [[second]])
+
+
+def test_shapes_may_be_collected_by_tensor():
+    shapes, x = torch.export.ShapesCollection(), normal(1, 2)
+    shapes[x] = {0: Dim("n")}
+    program = devfw.export(lambda a, **more: a + more["b"], (x,), {"b": normal(2)}, dynamic_shapes=shapes)
+    assert free_axes(program) == [[True, False], [False]]
 
 
 def test_auto_takes_a_tokenizers_output():

@@ -247,6 +247,7 @@ VIEWS = {
     "strides from the storage's start": lambda x: x[1:].as_strided((2,), (1,), 1) + 1,
     "strides beyond its end": lambda x: x.as_strided((14,), (1,)) + 1,
     "views by size": lambda x: (x[x.shape[0] // 2 :, 1], x.view(x.shape[0], 2, -1)[:, 1], x + 1, x),
+    "last row": lambda x: x[x.shape[0] - 1],
 }
 
 
@@ -256,6 +257,19 @@ def test_views_of_an_input_that_is_a_slice(name, dynamic):
     fast, table = compiled(VIEWS[name], dynamic=dynamic), torch.arange(40.0).view(10, 4)
     for start in (0, 2, 5):
         assert_agree(fast, VIEWS[name], table[start : start + 3])
+
+
+def test_a_view_of_an_input_at_a_place_that_data_gives():
+    def function(x, index):
+        row = index[0].item()
+        torch._check(row >= 0)
+        torch._check(row < 4)
+        return x[row]
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        fast = compiled(function)
+        for row in (2, 3):
+            assert_agree(fast, function, torch.randn(4, 3), torch.tensor([row]))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
