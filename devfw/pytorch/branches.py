@@ -22,6 +22,7 @@ _RELATIONS = {"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "g
 _LIBRARIES = ("torch", "transformers", "devfw.language")
 # torch overlooks the frames of code from `exec` or `python -c`, and ascribes their guards to what called that code.
 _CALLERS = (os.path.join("modules", "module.py"), "_contextlib.py")
+_STRIDES = os.path.join("_prims_common", "__init__.py")  # Where torch asks whether a tensor is contiguous.
 
 
 def is_library(filename: str, names: Iterable[str] = _LIBRARIES) -> bool:
@@ -92,7 +93,7 @@ def holds(condition: sympy.Basic, sizes: int | Mapping[sympy.Symbol, int]) -> bo
     values = dict.fromkeys(condition.free_symbols, sizes) if isinstance(sizes, int) else sizes
     try:
         return condition.xreplace({symbol: sympy.Integer(size) for symbol, size in values.items()}) is sympy.true
-    except ZeroDivisionError:
+    except (ArithmeticError, AssertionError):  # torch asserts that it takes no remainder of a negative size.
         return False
 
 
@@ -107,7 +108,8 @@ def guards(inputs: Iterable[Any]) -> tuple[list[sympy.Basic], list[sympy.Basic]]
         if origin.endswith(_CALLERS):
             origin = "<string>"
         condition = guard.expr.xreplace(shapes.replacements)
-        if not (is_library(origin, ["torch"]) and _only_excludes_one(condition)):
+        is_about_strides = origin.endswith(_STRIDES) and not isinstance(condition, sympy.Eq)
+        if not (is_library(origin, ["torch"]) and (is_about_strides or _only_excludes_one(condition))):
             (others if is_library(origin) else own).append(condition)
     return own, others
 

@@ -80,7 +80,7 @@ def _traces(examples: Mapping[str, Example], state: State, shapes: Mapping[str, 
 
 def from_exported(methods: Mapping[str, ExportedProgram]) -> Program:
     """A program with these methods. A tensor that several of them hold is stored once."""
-    with _turn, _explained_failure():
+    with _turn, _explained_failure(), tracing_mode():
         return program_of({name: Trace(exported) for name, exported in methods.items()}, {})
 
 

@@ -96,8 +96,9 @@ def traced_as(ops: Iterable[Any], function: Callable[..., Any]) -> Iterator[None
     with contextlib.ExitStack() as stack:
         for op in ops:
             stack.callback(op._dispatch_cache.clear)
-            stack.callback(op.py_kernels.update, {key: op.py_kernels[key] for key in keys})
-            op.py_kernels.update(dict.fromkeys(keys, function))
+            own = {key: op.py_kernels[key] for key in keys if key in op.py_kernels}
+            stack.callback(op.py_kernels.update, own)
+            op.py_kernels.update(dict.fromkeys(own, function))
             op._dispatch_cache.clear()
         yield
 

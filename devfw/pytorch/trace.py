@@ -32,6 +32,13 @@ def _recurrent_shapes(x: torch.Tensor, first_state: Any, *settings: Any) -> tupl
     return output, *(state.new_empty(state.shape) for state in states)
 
 
+def _one_hot_shape(indices: torch.Tensor, classes: Any = -1) -> torch.Tensor:
+    """torch would insist on knowing a number of classes that comes from the data."""
+    if classes == -1:
+        classes = indices.new_empty(()).item()
+    return indices.new_empty((*indices.shape, classes))
+
+
 @contextlib.contextmanager
 def tracing_mode() -> Iterator[None]:
     """Trace for inference, and without torch's fused transformer ops.
@@ -44,6 +51,7 @@ def tracing_mode() -> Iterator[None]:
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(private.traced_as(recurrent, _recurrent_shapes))
+        stack.enter_context(private.traced_as([aten.one_hot.default], _one_hot_shape))
         stack.enter_context(private.unlogged_failures())
         stack.enter_context(private.pooling_of_any_size())
         yield
@@ -142,11 +150,13 @@ class Trace:
         """The sizes that cannot grow from the example's 1, and that torch has left symbolic all the same."""
         values, conditions = self.symbols, (*self.branches, *self.guards)
         known = [condition for condition in conditions if condition.free_symbols <= values.keys()]
-        return {
-            symbol
-            for symbol, size in values.items()
-            if size == 1 and any(all(not branches.holds(each, values | {symbol: n}) for n in (2, 3)) for each in known)
-        }
+        ones = [symbol for symbol, size in values.items() if size == 1]
+
+        def can_grow(symbols: list[sympy.Symbol]) -> bool:
+            return any(all(branches.holds(each, values | dict.fromkeys(symbols, n)) for each in known) for n in (2, 3))
+
+        equal = [each.free_symbols for each in known if isinstance(each, sympy.Eq)]
+        return {one for one in ones if not can_grow([s for s in ones if s == one or {s, one} in equal])}
 
     def answer(self, example: Example) -> Answer:
         """What the graph gives in torch, with no check of sizes, and on copies of its state."""

@@ -26,6 +26,11 @@ BRANCHES = {
     "whole shape": (when(lambda *shape: shape == (1, 1)), [(2, 2)], [(1, 1)]),
     "branch behind one": (when(lambda b, t: b == 1 and t > 100), [(2, 101)], [(1, 101)]),
     "shortcut": (lambda x: x.cumsum(1) if x.shape[1] > 1 else x + 0, [(3, 1), (1, 1), (2, 0)], []),
+    "asked by torch first": (
+        lambda x: x + (1 if x[:, ::2].t().flip(0).contiguous().shape[0] == 1 else 2),
+        [(1, 3)],
+        [(3, 2)],
+    ),
     "squeeze": (lambda x: x / x.squeeze().shape[0], [(2, 1)], [(1, 5)]),
     "slice": (lambda x: x / x[:2].shape[0], [(2, 1)], [(1, 5)]),
     "strides": (lambda x: x[:, ::2].t().reshape(-1), [(1, 1), (1, 2), (0, 4), (4, 0)], []),
@@ -39,7 +44,7 @@ def test_small_sizes_take_the_right_branch_or_are_refused(name, device):
         for shape in taken:
             assert_same(model(x := normal(*shape)), function(x))
         for shape in refused:
-            with pytest.raises(devfw.InputError, match=r"x\.shape"):
+            with pytest.raises(devfw.InputError, match=r"x\.shape|at least"):
                 model(normal(*shape))
 
 
@@ -97,6 +102,15 @@ def test_auto_never_shuts_out_its_own_example():
 
     model = devfw.compile(function, (x := normal(1, 3),), dynamic_shapes="auto", device="reference")
     assert_same(model(x), x)
+
+
+def test_strided_convolutions_take_any_length():
+    module = nn.Sequential(*(nn.Conv1d(2, 2, size, step) for size, step in [(10, 5), (3, 2), (3, 2), (2, 2), (2, 2)]))
+    model = devfw.compile(
+        lambda x: module(x).mT.flatten(), (normal(1, 2, 999),), dynamic_shapes=({2: Dim.AUTO},), device="reference"
+    )
+    for x in (normal(1, 2, 400), normal(1, 2, 1237)):
+        assert_same(model(x), eager(module, x).mT.flatten())
 
 
 def test_auto_leaves_broadcasts_and_numbers_fixed():
