@@ -78,6 +78,18 @@ def supports(node: Node, target: Target, options: Any) -> bool | str:
 
 
 @hookspec(firstresult=True)
+def resize(handle: Any) -> None:
+    """Make the handle ready for the present sizes, before `execute`. Having this hook says that graphs' sizes may vary.
+
+    Such a size acts as an int. Whatever `supports` and `init` learn of one, by comparing or converting it, devfw takes
+    as a condition of the handle. Here and in `execute`, `int(size)` is its present value. Default: every set of sizes
+    gets a static graph of its own.
+
+    For a backend with this hook, `init` may run while another handle of the same store is executed.
+    """
+
+
+@hookspec(firstresult=True)
 def options_model() -> type[BaseModel]:
     """The pydantic model of `[backends.NAME]` in the config, and of `options=`. Default: there are no options."""
 

@@ -19,7 +19,7 @@ class Store:
     """Packed weights and state, shared by all the handles of one model on one device.
 
     An entry lasts for as long as something else refers to it, so a handle keeps the entries that it uses. Entries must
-    allow weak references. The `init` calls that share a store never overlap.
+    allow weak references. The `init` calls that share a store never overlap, and nor do the `execute` calls.
     """
 
     def __init__(self) -> None:

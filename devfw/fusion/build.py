@@ -8,6 +8,7 @@ from devfw.fusion import layout as layouts
 from devfw.fusion.kernel import Buffer, Expr, Kernel, Place, Policy, Write, load, reindex, walk
 from devfw.fusion.layout import Layout
 from devfw.ir import Constant, Graph, Node, dtypes, ops, opset
+from devfw.sizes import always, now, optional, unguarded
 
 _GATHERS = ("gather", "gather_elements")
 _STORED = object()  # Stands for a user that needs the value in memory.
@@ -37,13 +38,14 @@ def _stored_nodes(graph: Graph, policy: Policy) -> set[Node]:
                 homes[operand].add(_STORED)
             elif node.op in _GATHERS or node.op in opset.VIEWS or computes:
                 # Reading an index again is cheap beside the row that it selects.
-                spread = operand.size < node.size and node.op not in _GATHERS
+                spread = now(operand.size) < now(node.size) and node.op not in _GATHERS
                 homes[operand] |= {_STORED} if spread or len(home) > 1 else home
             else:
                 homes[operand].add(_STORED)
     return stored
 
 
+@unguarded
 def _precedence(value: Expr, size: int) -> Layout:
     """Dims whose strides rank them as they lie in the largest tensor that `value` is made from.
 
@@ -91,6 +93,8 @@ class Builder:
             return self._constant(node)
         if node.op in opset.VIEWS:
             return self._view(node.inputs[0], layouts.of_view(node))
+        if node.op == "size":
+            return Expr("literal", node.dtype, value=node.attrs["value"])
         if node.op == "cast":
             return self._cast(node)
         if node.op in opset.POINTWISE:
@@ -113,7 +117,7 @@ class Builder:
         return value if wide == node.dtype else Expr("narrow", wide, (value,), node.dtype, source=node.source)
 
     def _view(self, node: Node, first: Layout) -> Expr:
-        if first.is_contiguous and first.size == node.size:
+        if first.is_contiguous and always(first.size, node.size):
             return self._values[node]
         viewed = reindex([self._values[node]], first) or reindex([self._row_major(node)], first)
         assert viewed is not None  # A row-major layout takes any view.
@@ -135,14 +139,18 @@ class Builder:
         self._map(place, self._values[node])
         self._values[node] = load(*place)
 
-    def _joined(self, node: Node, like: Node) -> Place:
-        """Room for a concat or a pad, with one stride an axis, in the memory order of its part `like`."""
+    @unguarded
+    def _memory_order(self, node: Node) -> list[int]:
         order = list(range(node.ndim))
-        if axes := _precedence(self._values[like], like.size).split(like.shape):
+        if axes := _precedence(self._values[node], node.size).split(node.shape):
             moving = [axis for axis in order if axes[axis]]
             for slot, axis in zip(moving, sorted(moving, key=lambda axis: -axes[axis][-1][1]), strict=True):
                 order[slot] = axis
-        return self._temporary(node, Layout.dense(node.shape, order))
+        return order
+
+    def _joined(self, node: Node, like: Node) -> Place:
+        """Room for a concat or a pad, with one stride an axis, in the memory order of its part `like`."""
+        return self._temporary(node, Layout.dense(node.shape, self._memory_order(like)))
 
     def _copy(self, node: Node) -> Expr:
         """A load of a row-major temporary that holds `node`."""
@@ -184,7 +192,7 @@ class Builder:
         self._map(Place(place.buffer, box), value)
 
     def _concat(self, node: Node) -> Expr:
-        place, starts = self._joined(node, like=max(node.inputs, key=lambda x: x.size)), [0] * node.ndim
+        place, starts = self._joined(node, like=max(node.inputs, key=lambda x: now(x.size))), [0] * node.ndim
         for part in node.inputs:
             self._fill(node, place, starts, list(part.shape), self._values[part])
             starts[node.attrs["axis"]] += part.shape[node.attrs["axis"]]
@@ -205,7 +213,7 @@ class Builder:
 
     def _operand(self, node: Node, position: int) -> Expr:
         x = node.inputs[position]
-        return self._values[x] if self._policy.reads(node, position, self._values[x]) else self._row_major(x)
+        return self._values[x] if optional(self._policy.reads)(node, position, self._values[x]) else self._row_major(x)
 
     def _anchor(self, node: Node) -> Expr:
         operands = [self._operand(node, position) for position in range(len(node.inputs))]

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from devfw.fusion.layout import Layout
 from devfw.ir import Constant, Node, dtypes
 from devfw.ir.dtypes import DType
+from devfw.sizes import now, optional
 
 
 @dataclass(eq=False, slots=True)
@@ -78,6 +79,7 @@ def places(roots: Iterable[Expr]) -> list[Place]:
     return [expr.place for expr in walk(roots) if expr.place]
 
 
+@optional
 def reindex(
     roots: list[Expr], first: Layout, replace: Callable[[Expr], Expr | None] = lambda _: None
 ) -> list[Expr] | None:
@@ -151,7 +153,9 @@ class Kernel:
         if self.op == "scatter":
             used[self.writes[0].place.buffer] = self.size
         counted = used if buffers is None else buffers
-        return sum(min(buffer.size, used.get(buffer, buffer.size)) * buffer.dtype.itemsize for buffer in counted)
+        return sum(
+            min(now(buffer.size), now(used.get(buffer, buffer.size))) * buffer.dtype.itemsize for buffer in counted
+        )
 
     def expressions(self) -> list[Expr]:
         return walk([*self.operands, *(write.value for write in self.writes)])

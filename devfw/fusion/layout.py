@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from devfw.ir import Node
+from devfw.sizes import always, now, optional
 
 Dim = tuple[int, int]  # (size, stride)
 
@@ -28,7 +29,7 @@ class Layout(NamedTuple):
         for size, stride in dims:
             if size == 1:
                 continue
-            if merged and merged[-1][1] == size * stride:
+            if merged and always(merged[-1][1], size * stride):
                 size *= merged.pop()[0]
             merged.append((size, stride))
         return Layout(offset, tuple(merged))
@@ -50,18 +51,19 @@ class Layout(NamedTuple):
     @property
     def is_contiguous(self) -> bool:
         """Whether index `i` is at offset `i`."""
-        return self.offset == 0 and (not self.dims or (len(self.dims) == 1 and self.dims[0][1] == 1))
+        return always(self.offset, 0) and (not self.dims or (len(self.dims) == 1 and self.dims[0][1] == 1))
 
     def is_vector(self, width: int) -> bool:
         """Whether each aligned run of `width` indices is an aligned run in memory."""
-        if not self.dims or self.dims[-1][1] != 1 or self.dims[-1][0] % width:
+        if not self.dims or self.dims[-1][1] != 1 or not always(self.dims[-1][0] % width, 0):
             return width == 1
-        return self.offset % width == 0 and all(stride % width == 0 for _, stride in self.dims[:-1])
+        return always(self.offset % width, 0) and all(always(stride % width, 0) for _, stride in self.dims[:-1])
 
     def is_uniform(self, width: int) -> bool:
         """Whether each aligned run of `width` indices is one element, broadcast."""
-        return not self.dims or (self.dims[-1][1] == 0 and self.dims[-1][0] % width == 0)
+        return not self.dims or (self.dims[-1][1] == 0 and always(self.dims[-1][0] % width, 0))
 
+    @optional
     def split(self, shape: Sequence[int]) -> list[tuple[Dim, ...]] | None:
         """The dims of each axis of `shape`, or None if a dim straddles two axes unevenly."""
         left, axes = list(self.dims), []
@@ -79,6 +81,7 @@ class Layout(NamedTuple):
             axes.append(tuple(taken))
         return axes[::-1]
 
+    @optional
     def strides(self, shape: Sequence[int]) -> tuple[int, ...] | None:
         """One stride for each axis of `shape` (0 for an axis of size 1), or None if that cannot describe the map."""
         axes = self.split(shape)
@@ -86,11 +89,12 @@ class Layout(NamedTuple):
             return None
         return tuple(dims[0][1] if dims else 0 for dims in axes)
 
+    @optional
     def after(self, first: Layout) -> Layout | None:
         """The map that takes `first`'s offsets as its indices, or None if no layout can express it."""
         if self.is_contiguous:
             return first
-        if first.is_contiguous and first.size == self.size:
+        if first.is_contiguous and always(first.size, self.size):
             return self
         units = row_major([size for size, _ in self.dims])
         start = [first.offset // unit % size for unit, (size, _) in zip(units, self.dims, strict=True)]
@@ -120,9 +124,10 @@ class Layout(NamedTuple):
     def memory_order(self) -> Layout:
         """The renumbering of indices that walks this layout from its largest stride to its smallest."""
         units = row_major([size for size, _ in self.dims])
-        order = sorted(range(len(units)), key=lambda i: -abs(self.dims[i][1]))
+        order = sorted(range(len(units)), key=lambda i: -abs(now(self.dims[i][1])))
         return Layout.of((self.dims[i][0], units[i]) for i in order)
 
+    @optional
     def inverse(self) -> Layout | None:
         """The map from offsets back to indices, if this one covers the offsets from 0 exactly once."""
         order = self.memory_order()

@@ -17,7 +17,7 @@ class Listing:
         return "\n".join(line for level, kernels in levels for kernel in kernels for line in self._lines(level, kernel))
 
     def _lines(self, level: int, kernel: Kernel) -> Iterator[str]:
-        yield f"level {level}: {kernel.op} of {kernel.size}  # {', '.join(kernel.sources())}".removesuffix("  # ")
+        yield f"level {level}: {kernel.op} of {kernel.size!r}  # {', '.join(kernel.sources())}".removesuffix("  # ")
         names = {expr: f"v{number}" for number, expr in enumerate(kernel.expressions())}
         for expr, name in names.items():
             yield f"  {name}: {expr.dtype} = {self._value(expr, [names[arg] for arg in expr.args], kernel, names)}"
@@ -28,9 +28,9 @@ class Listing:
             return " at ".join([self._place(expr.place), *args])
         if expr.op == "result":
             return f"{kernel.op}({', '.join(names[operand] for operand in kernel.operands)})"
-        return f"{expr.op}({', '.join(args if expr.value is None else [*args, str(expr.value)])})"
+        return f"{expr.op}({', '.join(args if expr.value is None else [*args, repr(expr.value)])})"
 
     def _place(self, place: Place) -> str:
         buffer, (offset, dims) = place
         name = self._names.setdefault(buffer, f"{buffer.role}{len(self._names)}")
-        return f"{name}[{offset} + {', '.join(f'{size}*{stride}' for size, stride in dims) or 0}]"
+        return f"{name}[{offset!r} + {', '.join(f'{size!r}*{stride!r}' for size, stride in dims) or 0}]"

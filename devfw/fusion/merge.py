@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from devfw.fusion.kernel import Buffer, Expr, Kernel, Place, Policy, Write, reindex, walk
 from devfw.fusion.layout import Layout
+from devfw.sizes import always, optional
 
 
 class Merger:
@@ -48,11 +49,12 @@ class Merger:
     def _fits(self, roots: list[Expr]) -> bool:
         return len(walk(roots)) <= self._policy.max_expression
 
+    @optional
     def _epilogue(self, kernel: Kernel, may_wait: bool = False) -> bool:
         """Let the kernel that makes the last of `kernel`'s operands finish its work."""
         reads = kernel.reads()
         for buffer in sorted(reads, key=lambda buffer: -self._ready(buffer)):
-            if buffer.role != "temporary" or buffer.size != kernel.size or len(self._writers[buffer]) != 1:
+            if buffer.role != "temporary" or not always(buffer.size, kernel.size) or len(self._writers[buffer]) != 1:
                 continue
             (producer,) = self._writers[buffer]
             level = max([self.level[producer], *(self._ready(other) for other in reads if other is not buffer)])
@@ -71,6 +73,7 @@ class Merger:
                 return True
         return False
 
+    @optional
     def _prologue(self, kernel: Kernel) -> bool:
         """Let the one anchor that reads `kernel`'s result compute it as it reads."""
         (write,) = kernel.writes
@@ -102,6 +105,7 @@ def _loads(roots: list[Expr], buffer: Buffer) -> list[Expr]:
     return [expr for expr in walk(roots) if expr.place and expr.place.buffer is buffer]
 
 
+@optional
 def _moved_write(kernel: Kernel, producer: Kernel, buffer: Buffer) -> Write | None:
     """`kernel`'s write in `producer`'s indices, if it reads each element of `buffer` exactly once."""
     (write,) = kernel.writes

@@ -48,7 +48,9 @@ class Graph:
         names = {node: f"%{i}" for i, node in enumerate(dict.fromkeys((*self.inputs, *self.nodes)))}
         lines = []
         for node, name in names.items():
-            arguments = [names[operand] for operand in node.inputs] + [f"{k}={v}" for k, v in node.attrs.items()]
+            arguments = [names[operand] for operand in node.inputs] + [
+                f"{k}={v if isinstance(v, str) else repr(v)}" for k, v in node.attrs.items()
+            ]
             comment = f"  # {node.source}" if node.source else ""
             lines.append(f"{name}: {node.dtype}{list(node.shape)} = {node.op}({', '.join(arguments)}){comment}")
         return "\n".join([*lines, "return " + ", ".join(names[node] for node in self.outputs)])

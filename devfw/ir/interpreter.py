@@ -40,7 +40,7 @@ def run(
 def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     """The graph's outputs, as new arrays."""
     arrays = [np.asarray(array) for array in inputs]
-    expected = [f"{node.dtype}{list(node.shape)}" for node in graph.inputs]
+    expected = [f"{node.dtype}{list(map(int, node.shape))}" for node in graph.inputs]
     if (got := [f"{array.dtype}{list(array.shape)}" for array in arrays]) != expected:
         raise InputError(f"the graph takes ({', '.join(expected)}), but got ({', '.join(got)})")
     outputs = run(graph.nodes, dict(zip(graph.inputs, arrays, strict=True)), graph.outputs)

@@ -174,6 +174,7 @@ def _dequantize(node: Node, codes: Array, scales: Array) -> Any:
 
 
 _OTHERS: dict[str, Any] = {
+    "size": lambda node, _: int(node.attrs["value"]),
     "cast": lambda node, x: dtypes.convert(x, node.dtype),
     "reshape": lambda node, x: x.reshape(node.shape),
     "permute": lambda node, x: x.transpose(node.attrs["axes"]),

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from devfw import sizes
 from devfw.errors import ProgramError, Unsupported
 from devfw.ir import dtypes
 from devfw.ir.dtypes import Array, DType
@@ -33,6 +34,11 @@ def _operator(op: str, *, swap: bool = False) -> Callable[[Node, Node | Scalar],
     return apply
 
 
+def _settled(shape: Shape) -> Shape:
+    """`shape` with the sizes pinned that may not vary. An axis of 0 or 1 changes what ops mean, so those are."""
+    return tuple(size if sizes.now(size) > 1 and sizes.may_shape(size) else int(size) for size in shape)
+
+
 class Node:
     """One op applied to `inputs`. Nodes are made by `devfw.ir.ops`, never change, and compare by identity.
 
@@ -42,13 +48,15 @@ class Node:
     __slots__ = ("attrs", "dtype", "inputs", "op", "serial", "shape", "size", "source")
 
     def __init__(self, op: str, inputs: tuple[Node, ...], attrs: Mapping[str, Any], shape: Shape, dtype: DType) -> None:
+        if sizes.is_recording():
+            shape = _settled(shape)
         self.op, self.inputs, self.attrs, self.shape, self.dtype = op, inputs, attrs, shape, dtype
         self.size = math.prod(shape)
         self.source = ""
         self.serial = next(_serials)  # Inputs exist before their users, so creation order is an execution order.
         if dtype not in dtypes.ALL:
             raise Unsupported(f"tensors of type {dtype} are not supported")
-        if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        if len(shape) > MAX_RANK or any(size < 0 for size in shape) or math.prod(filter(None, shape)) > MAX_ELEMENTS:
             raise ProgramError(f"{op} would give a tensor of the impossible shape {list(shape)}")
 
     @property
@@ -58,6 +66,11 @@ class Node:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def varies(self) -> bool:
+        """Whether a size in its shape or its attributes differs between calls."""
+        return sizes.varies((self.shape, *self.attrs.values()))
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"

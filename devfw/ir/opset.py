@@ -34,8 +34,10 @@ MOVES = frozenset({"concat", "pad", "gather", "gather_elements", "scatter"})
 ROW_OPS = frozenset({"reduce", "scan", "argsort", "softmax", "norm"})
 HEAVY = frozenset({"matmul", "conv", "pool", "attention"})
 
+# "size" gives the int64 in its attribute `value`, which varies. Only a backend with the hook `resize` meets it.
+
 # The version of the set in which each op arrived. A plugin is never given a node that is newer than itself.
-SINCE = dict.fromkeys(("input", "constant", *POINTWISE, *VIEWS, *MOVES, *ROW_OPS, *HEAVY), 1)
+SINCE = dict.fromkeys(("input", "constant", "size", *POINTWISE, *VIEWS, *MOVES, *ROW_OPS, *HEAVY), 1)
 
 # Likewise for what a node may hold. What is not listed is as new as `VERSION`, so an omission reaches no older plugin.
 # A node leaves out a new attribute where it has no effect. An attribute that names a choice is listed with each choice.
@@ -43,6 +45,7 @@ _STORED = _NUMBER | {BOOL, UINT8, INT8, INT16, FLOAT16, BFLOAT16}
 _SLIDING = ("stride", "padding", "dilation")
 _ATTRIBUTES = {
     1: {
+        "size": ("value",),
         "permute": ("axes",),
         "slice": ("axis", "start", "step"),
         "pad": ("widths", "value"),
@@ -62,6 +65,7 @@ _TYPES = {
     1: {
         **{op: types | {BOOL} if op in PREDICATES else types for op, types in (UNARY | BINARY).items()},
         **dict.fromkeys(("cast", *VIEWS, *MOVES), _STORED),
+        "size": {INT64},
         "where": _NUMBER | {BOOL},
         **dict.fromkeys(("reduce", "scan", "argsort", "pool"), _NUMBER),
         **dict.fromkeys(("softmax", "norm"), _FLOAT),

@@ -12,7 +12,6 @@ from devfw.fusion import (
     Write,
     load,
     places,
-    plan_memory,
     quantized,
     reindex,
     schedule,
@@ -22,11 +21,15 @@ from devfw.fusion import (
 )
 from devfw.hookspecs import Finding, KernelTime
 from devfw.ir.decompositions import decomposed
+from devfw.kit.arena import Arena
 from devfw.kit.faults import IndexCheck, IndexFaults
 from devfw.kit.staging import ceil_div, stages
+from devfw.kit.variants import Variants
+from devfw.sizes import always, apply, bucket, now, reader, varies
 from devfw.support.parallel import parallel_map
 
 __all__ = [
+    "Arena",
     "Buffer",
     "Expr",
     "Finding",
@@ -38,19 +41,25 @@ __all__ = [
     "Place",
     "Policy",
     "Schedule",
+    "Variants",
     "Write",
+    "always",
+    "apply",
+    "bucket",
     "ceil_div",
     "decomposed",
     "index_out_of_range",
     "load",
+    "now",
     "parallel_map",
     "places",
-    "plan_memory",
     "quantized",
+    "reader",
     "reindex",
     "schedule",
     "stages",
     "sum_single_columns",
     "unwidened",
+    "varies",
     "walk",
 ]

@@ -16,11 +16,10 @@ class IndexFaults:
     """The checks of one handle. They count from 1, so that 0 can mean that all is well."""
 
     def __init__(self) -> None:
-        self._checks: list[IndexCheck] = []
+        self._numbers: dict[IndexCheck, int] = {}
 
     def number(self, check: IndexCheck) -> int:
-        self._checks.append(check)
-        return len(self._checks)
+        return self._numbers.setdefault(check, len(self._numbers) + 1)
 
     def error(self, number: int) -> InputError:
-        return index_out_of_range(*self._checks[number - 1])
+        return index_out_of_range(*list(self._numbers)[number - 1])

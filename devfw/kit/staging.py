@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from devfw import sizes
+
 Item = TypeVar("Item")
 Step = TypeVar("Step")
 
 
 def ceil_div(count: int, unit: int) -> int:
-    return (count + (unit - 1)) // unit
+    return sizes.apply(ceil_div, count, unit) if sizes.is_size(unit) else (count + (unit - 1)) // unit
 
 
 def stages(levels: Iterable[Iterable[Item]], steps_of: Callable[[Item], Sequence[Step]]) -> list[list[Step]]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from devfw.ir import Constant, Graph, Node, ops, opset
+from devfw.sizes import always
 
 
 def merge_sibling_matmuls(graph: Graph) -> Graph:
@@ -35,7 +36,9 @@ def _bias(node: Node) -> Node | None:
 def _chain(graph: Graph, matmul: Node, outputs: set[Node]) -> list[Node]:
     """The matmul, and the bias and the cast that follow it."""
     chain = [matmul]
-    while len(users := graph.users[chain[-1]]) == 1 and chain[-1] not in outputs and users[0].shape == matmul.shape:
+    while (
+        len(users := graph.users[chain[-1]]) == 1 and chain[-1] not in outputs and always(users[0].shape, matmul.shape)
+    ):
         if users[0].op != "cast" and _bias(users[0]) is None:
             break
         chain.append(users[0])

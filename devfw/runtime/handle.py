@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from devfw import sizes
 from devfw.backends.bound import Backend
 from devfw.errors import BackendError, Error
 from devfw.ir import Graph
@@ -45,9 +46,12 @@ class Handle:
             raise self.site.backend.failure("execute", error) from error
         return outputs if self._is_proven else self._checked(outputs)
 
+    def resize(self) -> None:
+        self.site.backend.call("resize", handle=self.raw)
+
     def _checked(self, returned: Any) -> Sequence[Any]:
         """Hold the outputs to the contract. Once a call has met it as it came, later ones are spared the cost."""
-        wanted = [f"{node.dtype}{list(node.shape)}" for node in self.graph.outputs]
+        wanted = [f"{node.dtype}{list(sizes.now(node.shape))}" for node in self.graph.outputs]
         is_list = isinstance(returned, list | tuple)
         outputs = [_ownable(output) for output in returned] if is_list else []
         if (got := [tensors.describe(output) for output in outputs]) != wanted:

@@ -68,7 +68,7 @@ class Model:
     def explain(self) -> str:
         """What runs where, for the latest input shapes, and the reason for each fallback."""
         with self._session.lock:
-            return explain(self._session, {name: method._procedure.steps for name, method in self._methods.items()})
+            return explain(self._session, {name: method._procedure for name, method in self._methods.items()})
 
     def reset(self) -> None:
         """Put the state back to its first value."""

@@ -24,6 +24,7 @@ from devfw.ir.node import ancestors
 from devfw.passes.precision import HALF_OPERANDS
 from devfw.runtime import fallbacks, tensors
 from devfw.runtime.placement import Placement
+from devfw.sizes import now, varies
 from devfw.store import DeviceTensor
 
 _PROBLEM = 'a value overflowed in fp16, which ends at 65,504, so the results are wrong. Use precision="fp32".'
@@ -65,6 +66,9 @@ class Guard:
             # A backend without sums must not be made to fall back for this one.
             self._is_on = not any(placement.site.objection(x) for x in added if x.inputs and x not in graph.users)
             self.graph = _with_result(graph, total) if self._is_on else graph
+
+    def switch_off(self, graph: Graph) -> None:
+        self.graph, self._is_on = graph, False
 
     def checked(self, inputs: Sequence[Any], results: list[Any]) -> list[Any]:
         """The results of `self.graph` as those of `graph`."""
@@ -140,13 +144,13 @@ def _evidence(node: Node) -> list[Node]:
         return [ops.maximum(node, 0.0) if node.attrs["kind"] == "max" else node]  # What is masked is pooled too.
     varying = [x.inputs[0] if x.op == "expand" else x for x in _halves(node) if not ops.is_fixed(x)]
     # Attention's operands may be a cache, which holds anything beyond the limit.
-    return [node] if node.op == "attention" or sum(x.size for x in varying) > 4 * node.size else varying
+    return [node] if node.op == "attention" or now(sum(x.size for x in varying)) > 4 * now(node.size) else varying
 
 
 def _sum(x: Node) -> Node:
     """No sum of finite halves is infinite in float32."""
     x = ops.widen(x)
-    if x.size > _SHORT_SUM:
+    if varies(x.size) or x.size > _SHORT_SUM:
         x = ops.reduce(x, "sum", range((x.ndim + 1) // 2, x.ndim))
     return ops.reduce(x, "sum", range(x.ndim))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -35,7 +37,16 @@ class Plan:
 
     def __init__(self, graph: Graph, pieces: Sequence[str], placement: Placement) -> None:
         self._guard = overflow.Guard(graph, placement)
-        builder = _Builder(spelled_out_for(placement.site, self._guard.graph), pieces, placement)
+        if self._guard.graph is not graph and not placement.site.backend.has("supports"):
+            # Such a backend says only in `init` that it has no sums, and must not fall back for the guard's.
+            with contextlib.suppress(Unsupported):
+                self._build(self._guard.graph, pieces, dataclasses.replace(placement, strict=True))
+                return
+            self._guard.switch_off(graph)
+        self._build(self._guard.graph, pieces, placement)
+
+    def _build(self, graph: Graph, pieces: Sequence[str], placement: Placement) -> None:
+        builder = _Builder(spelled_out_for(placement.site, graph), pieces, placement)
         self.steps, self.fallbacks = builder.steps, builder.fallbacks
         try:
             builder.add_steps()

@@ -42,10 +42,9 @@ class Procedure:
         self._only = self._steps[0] if len(self._steps) == 1 and isinstance(self._steps[0], _Graph) else None
 
     @property
-    def steps(self) -> list[StageRunner | HostCall]:
-        """Every stage and call in torch, those in blocks included."""
-        found = _every(self._steps)
-        return [x.runner if isinstance(x, _Graph) else x.host for x in found if isinstance(x, _Graph | _InTorch)]
+    def first_runner(self) -> StageRunner:
+        """That of the stage which takes the method's inputs."""
+        return next(step.runner for step in _every(self._steps) if isinstance(step, _Graph))
 
     def lines(self, describe: Describe) -> Iterator[str]:
         """The steps in words. `describe` gives those for a stage."""

@@ -3,49 +3,56 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
 import os
 import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
-from devfw.errors import OutOfMemory
+from devfw.errors import Error, OutOfMemory
 from devfw.program import Program
 from devfw.runtime import collector, fallbacks, tensors
+from devfw.runtime.locks import Locks
+from devfw.runtime.lowered import Lowered
 from devfw.runtime.placement import Placement
+from devfw.support.wording import printable
 
-MAX_PLANS = 16  # For each stage of a method. A plan holds working memory on the device, and is quick to make again.
+# For each stage of a method. Beyond the bytes it keeps only its newest few, so that two shapes can still take turns.
+MAX_PLANS = 16
+MAX_PLAN_BYTES = 512 << 20
+_FEWEST_PLANS = 3
+_PLANS_BEFORE_A_WARNING = 12
+_CAUSES_KEPT = 24
 _EXIT_WAIT_SECONDS = 5
 
 _log = logging.getLogger(__name__)
 _open: weakref.WeakSet[Session] = weakref.WeakSet()
 _open_lock = threading.RLock()
 
-
-class Destroyable(Protocol):
-    def destroy(self) -> None: ...
-
-
-P = TypeVar("P", bound=Destroyable)
+Cache: TypeAlias = OrderedDict[Hashable, Lowered]
+T = TypeVar("T")
 
 
 class Session:
-    """One lock covers a whole call.
-
-    A handle cannot run twice at once, and a device runs one graph at a time at full speed, so finer locks would gain
-    little. This one also orders the changes of state, and keeps `init` and `destroy` away from running handles.
-    """
+    """Sessions with one placement share its store, and so their weights, their working memory and their locks."""
 
     def __init__(self, program: Program, placement: Placement) -> None:
         self.program, self.placement = program, placement
-        self.lock = threading.RLock()
+        self.locks = Locks.of(placement.site.store)
         self.state: dict[str, Any] = {}
         self.is_closed = False
-        self._caches: list[OrderedDict[Hashable, Any]] = []
-        self._has_warned = False
+        self.plans_made = 0
+        self.causes: deque[str] = deque(maxlen=_CAUSES_KEPT)  # Of the latest plans.
+        self._caches: list[Cache] = []
+        self._has_warned = self._has_warned_of_plans = False
         self.reset()
+
+    @property
+    def lock(self) -> threading.RLock:
+        return self.locks.call
 
     def reset(self) -> None:
         with self.lock:
@@ -55,30 +62,70 @@ class Session:
             except MemoryError as error:
                 raise OutOfMemory(f"the host cannot hold the model's state: {error}") from error
 
-    def new_cache(self) -> OrderedDict[Hashable, Any]:
+    def new_cache(self) -> Cache:
         """A place for the plans of one stage, least recently used first."""
         self._caches.append(OrderedDict())
         return self._caches[-1]
 
-    def add_plan(self, cache: OrderedDict[Hashable, P], key: Hashable, make: Callable[[], P]) -> P:
-        # A store's entries last while a handle uses them, so evict after making, and always spare the newest plan.
-        with collector.paused():
-            plan = cache[key] = self._made_with_room(make)
-        _trim(cache, MAX_PLANS)
-        self._close_at_exit()
-        return plan
+    @contextlib.contextmanager
+    def turn_to_plan(self, aside: bool) -> Iterator[None]:
+        """With `aside`, wait for any other planner, and let other calls run meanwhile."""
+        with contextlib.ExitStack() as stack:
+            if aside:
+                with self.locks.call_released(True):
+                    stack.enter_context(self.locks.turn)
+            if self.is_closed:
+                raise Error("the model is closed. Load or compile it again.")
+            yield
 
-    def _made_with_room(self, make: Callable[[], P]) -> P:
+    def planned(self, lower: Callable[[], Lowered], aside: bool) -> Lowered:
+        """A new plan. A backend without `resize` has been promised that its `init` and `execute` never overlap."""
+
+        def open_plan() -> None:
+            with self.locks.call_released(aside and self.placement.site.backend.has("resize")), self.locks.init:
+                lowered.open(self.placement)
+
+        with collector.paused():
+            with self.locks.call_released(aside):
+                lowered = lower()
+            self.with_room(open_plan)
+        return lowered
+
+    def with_room(self, function: Callable[..., T], *args: Any, spare: Lowered | None = None) -> T:
+        """If memory runs out, try once more without the plans for other shapes."""
         try:
-            return make()
+            return function(*args)
         except OutOfMemory:
             if all(len(cache) <= 1 for cache in self._caches):
                 raise
         # Outside the handler, where the traceback has let go of what the first attempt allocated.
         _log.info("out of memory: dropping the plans for other shapes, and trying again")
         for cache in self._caches:
+            if spare in cache:
+                cache.move_to_end(spare)
             _trim(cache, 1)
-        return make()
+        return function(*args)
+
+    def add_plan(self, cache: Cache, key: Hashable, lowered: Lowered) -> None:
+        if key in cache:  # Another thread made it meanwhile.
+            cache.pop(key).destroy()
+        cache[key] = lowered
+        self._close_at_exit()
+
+    @staticmethod
+    def evict(cache: Cache) -> None:
+        """A store's entries last while a handle uses them, so this comes after the making of a plan."""
+        _trim(cache, MAX_PLANS)
+        while len(cache) > _FEWEST_PLANS and sum(plan.nbytes for plan in cache.values()) > MAX_PLAN_BYTES:
+            _trim(cache, len(cache) - 1)
+
+    def note_plan(self, cause: str, made_for_its_stage: int) -> None:
+        self.plans_made += 1
+        self.causes.append(cause)
+        if made_for_its_stage >= _PLANS_BEFORE_A_WARNING and not self._has_warned_of_plans:
+            self._has_warned_of_plans = True
+            message = f"the model keeps making plans, which is slow: {self.plans_made} so far, the last for {cause}."
+            fallbacks.warn(printable(f"{message} model.explain() lists the causes."), RuntimeWarning)
 
     def _close_at_exit(self) -> None:
         with _open_lock:
@@ -98,7 +145,7 @@ class Session:
             )
 
     def close(self) -> None:
-        with self.lock:
+        with self.locks.turn, self.lock:
             self.is_closed = True
             self.state.clear()
             for cache in self._caches:
@@ -106,7 +153,7 @@ class Session:
             self.program = Program({})
 
 
-def _trim(cache: OrderedDict[Hashable, P], size: int) -> None:
+def _trim(cache: Cache, size: int) -> None:
     while len(cache) > size:
         cache.popitem(last=False)[1].destroy()
 
@@ -115,20 +162,20 @@ def _close_all() -> None:
     with _open_lock:
         sessions = list(_open)
     for session in sessions:
-        if session.lock.acquire(timeout=_EXIT_WAIT_SECONDS):  # A daemon thread may be in a call.
-            try:
+        with contextlib.ExitStack() as held:
+            for lock in (session.locks.turn, session.lock):
+                if not lock.acquire(timeout=_EXIT_WAIT_SECONDS):  # A daemon thread may be in a call.
+                    break
+                held.callback(lock.release)
+            else:
                 session.close()
-            finally:
-                session.lock.release()
 
 
-def _renew_locks() -> None:
-    """In a forked child, the threads that held locks are gone."""
+def _renew_lock() -> None:
+    """In a forked child, the thread that held it is gone."""
     global _open_lock
     _open_lock = threading.RLock()
-    for session in _open:
-        session.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -83,3 +83,8 @@ def profile(handle: Handle, inputs: Sequence[Array]) -> list[KernelTime]:
     from devfw_cpu import profiling
 
     return profiling.profile(handle.plan, inputs)
+
+
+@devfw.hookimpl
+def resize(handle: Handle) -> None:
+    handle.plan.resize()

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -61,3 +62,23 @@ class Slabs:
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
         return self._take(round_up(nbytes, CACHE_LINE))[:nbytes].view(dtype).reshape(shape)
+
+
+class Block(NamedTuple):
+    array: Array
+    address: int
+
+
+class Workspace:
+    """The working memory of all a model's plans, which never run at once. It is an entry of the store."""
+
+    def __init__(self) -> None:
+        self._block = Block(np.empty(0, UINT8), 0)
+
+    def take(self, nbytes: int) -> Block:
+        """A block of at least that size. A smaller one goes when no call is using it."""
+        block = self._block
+        if len(block.array) < nbytes:
+            array = allocate(nbytes)
+            block = self._block = Block(array, address_of(array))
+        return block

@@ -10,13 +10,16 @@ from devfw import Device, DeviceTensor, Store, kit
 from devfw.ir import Constant, Graph
 from devfw.ir.dtypes import INT64, UINT8, Array
 from devfw.kit import Buffer, Kernel
-from devfw_cpu import memory, weights
+from devfw_cpu import memory
 from devfw_cpu.codegen.jit import Routine
-from devfw_cpu.compiler import CompiledStep, CpuPolicy, buffers_of, compile_kernel
+from devfw_cpu.compiler import Compiled, CompiledStep, Compiler, CpuPolicy
 from devfw_cpu.host import Machine
-from devfw_cpu.kernels.step import Address, FaultCell, Packing, Parameter
+from devfw_cpu.kernels.step import Address, Packing, Parameter
 from devfw_cpu.pool import Call, Job
 from devfw_cpu.rewrites import fold_scale
+from devfw_cpu.weights import Weights
+
+_WORKSPACE = -1  # The last of a call's addresses.
 
 
 class StateTensor(DeviceTensor):
@@ -33,11 +36,8 @@ class StateTensor(DeviceTensor):
 
 
 class Placed(NamedTuple):
-    """A step, and the buffers that its slots stand for."""
-
     step: CompiledStep
-    buffers: list[Buffer]
-    kernel: Kernel
+    compiler: Compiler
 
 
 def _state_last(levels: list[list[Kernel]]) -> list[list[Kernel]]:
@@ -50,75 +50,91 @@ def _state_last(levels: list[list[Kernel]]) -> list[list[Kernel]]:
     return [*([kernel for kernel in level if not commits(kernel)] for level in levels), commits_last]
 
 
-def _placed(kernel: Kernel, machine: Machine) -> list[Placed]:
-    kernel = fold_scale(kernel)
-    compiled = compile_kernel(kernel, machine)
-    buffers = buffers_of(kernel) + [Buffer("temporary", *workspace) for workspace in compiled.workspaces]
-    return [Placed(step, buffers, kernel) for step in compiled.steps]
-
-
-def _constants(phases: list[list[Placed]]) -> Iterator[tuple[Constant, Packing | None]]:
-    for placed in itertools.chain.from_iterable(phases):
-        for parameter in placed.step.parameters:
-            if isinstance(parameter, Address) and (constant := placed.buffers[parameter.slot].constant) is not None:
+def _constants(compiler: Compiler, compiled: Compiled) -> Iterator[tuple[Constant, Packing | None]]:
+    for _, parameter in itertools.chain.from_iterable(step.fixups for step in compiled.steps):
+        if isinstance(parameter, Address) and parameter.slot < len(compiler.buffers):
+            constant = compiler.buffers[parameter.slot].constant
+            if constant is not None:
                 yield constant, parameter.packing
 
 
 class Plan:
     def __init__(self, graph: Graph, machine: Machine, device: Device, store: Store, *, fuse: bool) -> None:
         schedule = kit.schedule(kit.sum_single_columns(graph), CpuPolicy(fusion=fuse))
-        self._device = device
+        self._device, self._threads = device, machine.threads
         self._inputs, self._outputs = schedule.inputs, list(zip(schedule.outputs, graph.outputs, strict=True))
-        self.phases = kit.stages(_state_last(schedule.levels), lambda kernel: _placed(kernel, machine))
-        used = [[buffer for placed in phase for buffer in placed.buffers] for phase in self.phases]
-        self._arena = kit.plan_memory(used, memory.CACHE_LINE)
-        self._memory = memory.allocate(self._arena.size)
-        self.weights = weights.prepare(_constants(self.phases), store, machine.threads)
-        self._faults = kit.IndexFaults()
+        levels = [list(map(fold_scale, level)) for level in _state_last(schedule.levels)]
+        self._levels = [[Compiler(kernel, machine) for kernel in level] for level in levels]
+        self._arena = kit.Arena(levels, memory.CACHE_LINE)
+        self._workspace = store.get(memory.Workspace, memory.Workspace)
+        self.weights, self._faults = Weights(store, machine.threads), kit.IndexFaults()
         external = dict.fromkeys(schedule.inputs + schedule.outputs)
         self._external = {buffer: number for number, buffer in enumerate(external)}
-        self._link(machine.threads)
+        self._seen: dict[Compiler, Compiled] = {}
+        self.resize()
 
-    def _link(self, threads: int) -> None:
+    def resize(self) -> None:
+        compiled = {compiler: compiler.for_present_sizes() for level in self._levels for compiler in level}
+        self.phases = kit.stages(self._levels, lambda each: [Placed(step, each) for step in compiled[each].steps])
+        self.weights.add(
+            pair
+            for each, code in compiled.items()
+            if self._seen.get(each) is not code
+            for pair in _constants(each, code)
+        )
+        self._seen = compiled
+        self._arena.fit({each.kernel: code.workspace_bytes for each, code in compiled.items() if code.workspace_bytes})
+        self._shapes = [kit.now(node.shape) for _, node in self._outputs]
+        try:
+            self._link()
+            self._workspace.take(self._arena.size)
+        except MemoryError:
+            self._arena.forget()
+            raise
+
+    def _link(self) -> None:
+        """Everything but the addresses of inputs, outputs, state and working memory, which each call fills in."""
         steps = [placed for phase in self.phases for placed in phase]
-        starts = list(itertools.accumulate((len(placed.step.parameters) for placed in steps), initial=0))
-        self._parameters = np.zeros(starts[-1], INT64)
-        addresses = (memory.address_of(self._parameters) + 8 * start for start in starts)
-        self.calls = [
-            [Call(placed.step.routine.address, next(addresses), placed.step.tasks) for placed in phase]
-            for phase in self.phases
-        ]
-        most_tasks = max((placed.step.tasks for placed in steps), default=1)
-        scratch_bytes = max((placed.step.scratch_bytes for placed in steps), default=0)
-        self.job = Job(self.calls, memory.aligned_empty((min(threads, most_tasks), scratch_bytes), UINT8))
-        entries = [(parameter, placed.buffers) for placed in steps for parameter in placed.step.parameters]
-        self._parameters[:] = [self._resolve(parameter, buffers) for parameter, buffers in entries]
-        # The addresses of inputs, outputs and state are filled in for each call.
-        patches = [
-            (word, self._external[buffers[parameter.slot]], parameter.offset)
-            for word, (parameter, buffers) in enumerate(entries)
-            if isinstance(parameter, Address) and buffers[parameter.slot] in self._external
-        ]
+        numbers = [placed.step.numbers() for placed in steps]
+        starts = list(itertools.accumulate((len(each) - 2 for each in numbers), initial=0))
+        words = [word for each in numbers for word in each[2:]]
+        self._parameters = np.empty(len(words), INT64)
+        first = memory.address_of(self._parameters)
+        calls = (
+            Call(placed.step.routine.address, first + 8 * start, each[0])
+            for placed, start, each in zip(steps, starts, numbers, strict=False)
+        )
+        self.calls = [[next(calls) for _ in phase] for phase in self.phases]
+        threads = min(self._threads, max((each[0] for each in numbers), default=1))
+        scratch_bytes = max((each[1] for each in numbers), default=0)
+        self.job = Job(self.calls, memory.aligned_empty((threads, scratch_bytes), UINT8))
+        patches = []
+        for (step, compiler), start in zip(steps, starts, strict=False):
+            for position, parameter in step.fixups:
+                base, offset = self._resolve(parameter, compiler)
+                words[start + position] += offset
+                if base is not None:
+                    patches.append((start + position, base, words[start + position]))
+        self._parameters[:] = words
         self._patched, self._patch_sources, self._patch_offsets = np.array(patches, INT64).reshape(-1, 3).T.copy()
 
-    def _resolve(self, parameter: Parameter, buffers: list[Buffer]) -> int:
-        if isinstance(parameter, int):
-            return parameter
+    def _resolve(self, parameter: Parameter, compiler: Compiler) -> tuple[int | None, int]:
+        """Which of a call's addresses the parameter counts from, if any, and what it adds."""
         if isinstance(parameter, Address):
-            return self._address(buffers[parameter.slot], parameter.packing) + parameter.offset
+            extra = parameter.slot - len(compiler.buffers)
+            if extra >= 0:
+                return _WORKSPACE, self._arena.offsets[compiler.kernel, extra]
+            buffer = compiler.buffers[parameter.slot]
+            if buffer.constant is not None:
+                return None, self.weights.address(buffer.constant, parameter.packing)
+            return (
+                (self._external[buffer], 0) if buffer in self._external else (_WORKSPACE, self._arena.offsets[buffer])
+            )
         if isinstance(parameter, Routine):
-            return parameter.address
+            return None, parameter.address
         if isinstance(parameter, kit.IndexCheck):
-            return self._faults.number(parameter)
-        return self.job.fault_address if isinstance(parameter, FaultCell) else memory.address_of(parameter)
-
-    def _address(self, buffer: Buffer, packing: Packing | None) -> int:
-        if buffer.constant is not None:
-            array = self.weights[buffer.constant.key, packing].array
-            assert array is not None
-            return memory.address_of(array)
-        offset = self._arena.offsets.get(buffer)
-        return 0 if offset is None else memory.address_of(self._memory) + offset
+            return None, self._faults.number(parameter)
+        return None, memory.address_of(parameter) if isinstance(parameter, np.ndarray) else self.job.fault_address
 
     def _take(self, buffer: Buffer, value: Array | DeviceTensor) -> Array | StateTensor:
         if isinstance(value, StateTensor):
@@ -128,11 +144,14 @@ class Plan:
 
     def run(self, inputs: Sequence[Array | DeviceTensor]) -> list[Array | DeviceTensor]:
         values = {buffer: self._take(buffer, value) for buffer, value in zip(self._inputs, inputs, strict=True)}
-        for buffer, node in self._outputs:
+        for (buffer, node), shape in zip(self._outputs, self._shapes, strict=True):
             if buffer not in values:
-                values[buffer] = np.empty(node.shape, node.dtype)
+                values[buffer] = np.empty(shape, node.dtype)
+        block = self._workspace.take(self._arena.size)
         addresses = np.array(
-            [x.address if isinstance(x, StateTensor) else memory.address_of(x) for x in values.values()], INT64
+            [x.address if isinstance(x, StateTensor) else memory.address_of(x) for x in values.values()]
+            + [block.address],
+            INT64,
         )
         self._parameters[self._patched] = addresses[self._patch_sources] + self._patch_offsets
         if fault := self.job.run():

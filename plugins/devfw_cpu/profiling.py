@@ -18,7 +18,7 @@ def profile(plan: Plan, inputs: Sequence[Array]) -> list[KernelTime]:
     steps: dict[Kernel, list[list[Call]]] = {}
     for phase, calls in zip(plan.phases, plan.calls, strict=True):
         for placed, call in zip(phase, calls, strict=True):
-            steps.setdefault(placed.kernel, []).append([call])
+            steps.setdefault(placed.compiler.kernel, []).append([call])
     jobs = {kernel: Job(phases, plan.job.scratch) for kernel, phases in steps.items()}
     times: dict[Kernel, list[float]] = {kernel: [] for kernel in jobs}
     outputs = plan.run(inputs)  # The steps now point at these.

@@ -1,6 +1,6 @@
 """The `reference` backend: every op in plain numpy. It is slow, it runs everything, and the others must agree with it.
 
-It is also the smallest whole backend, and so the place to start when writing one.
+It is also a very small backend, and so the place to start when writing one.
 """
 
 from collections.abc import Sequence
@@ -37,3 +37,8 @@ def execute(handle: Graph, inputs: Sequence[Array]) -> list[Array]:
 @devfw.hookimpl
 def destroy(handle: Graph) -> None:
     """There is nothing to free."""
+
+
+@devfw.hookimpl
+def resize(handle: Graph) -> None:
+    """`evaluate` reads each size as it goes, so one graph serves them all."""

@@ -57,6 +57,11 @@ def execute(handle: Plan, inputs: Sequence[Tensor], on_device: bool) -> list[Ten
 
 
 @devfw.hookimpl
+def resize(handle: Plan) -> None:
+    handle.resize()
+
+
+@devfw.hookimpl
 def destroy(handle: Plan) -> None:
     handle.close()
 

@@ -32,6 +32,10 @@ class Chooser:
         self._familiar = frozenset(self._habits.known)
         self.asked: list[tuple[str, Sequence[tuple[int, ...]]]] = []
 
+    def later(self) -> Chooser:
+        """One for other sizes, which knows the pipelines that this one has needed."""
+        return Chooser(self.device, self._winners, self._habits)
+
     def choose(self, problem: object, candidates: Sequence[Config], favourite: Config | None = None) -> Config:
         """`candidates` come best first. A winner not among them, as after a Target is lowered, is passed over."""
         self.asked.append((key := repr(problem), candidates))

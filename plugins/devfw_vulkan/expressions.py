@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from devfw.ir.dtypes import BY_NAME, FLOAT16, FLOAT32, INT64, DType
-from devfw.kit import Buffer, Expr, IndexCheck, Layout, Write
+from devfw.kit import Buffer, Expr, IndexCheck, Layout, Write, varies
 from devfw_vulkan.launch import FAULT_FLAG, Hook, Launch, float_bits
 from devfw_vulkan.linker import FIRST_CALL, Operand, Value
 
@@ -60,7 +60,7 @@ class Lanes:
         # An integer is often a size, which varies between calls. A float rarely is, and the driver gains by seeing it.
         if expr.dtype == FLOAT32:
             return self._call("literal_float32", float_bits(expr.value))
-        low = self._hook.number(expr, int(expr.value))
+        low = self._hook.number(expr, expr.value if varies(expr.value) else int(expr.value))
         if expr.dtype == INT64:
             return self._call("pair", low, self._hook.number((expr, "high"), expr.value >> 32))
         return self._call(f"literal_{_NAMES[expr.dtype]}", low)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from devfw.ir.dtypes import INT32, UINT8
-from devfw.kit import Buffer, IndexCheck
+from devfw.kit import Buffer, IndexCheck, apply
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.linker import FIRST_CALL, Call, Operand, Shader, Value
 
@@ -22,7 +22,6 @@ class AddressWord(NamedTuple):
     shift: int
 
 
-Check = IndexCheck
 Word = int | AddressWord | IndexCheck
 
 
@@ -30,12 +29,24 @@ def float_bits(value: float) -> int:
     return int(struct.unpack("I", struct.pack("f", value))[0])
 
 
+def _rounded_up(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
 def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
+    return int(apply(_rounded_up, at_least))
+
+
+def _multiplier(divisor: int) -> int:
+    return ((_rounded_up(divisor) - divisor) << 32) // divisor + 1
+
+
+class Scratch(Buffer):
+    """Room that one kernel needs while it runs."""
 
 
 def scratch(nbytes: int) -> Buffer:
-    return Buffer("temporary", UINT8, nbytes)
+    return Scratch("temporary", UINT8, nbytes)
 
 
 class Launch:
@@ -70,7 +81,7 @@ class Launch:
     def fixed(self, **values: int) -> None:
         """Sizes that are baked into the shader."""
         for name, value in values.items():
-            self.hook(name).call("same", value)
+            self.hook(name).call("same", int(value))
 
     def divisors(self, **values: int) -> None:
         for name, value in values.items():
@@ -81,7 +92,7 @@ class Launch:
             self.hook(name).address(buffer)
 
     def split(self, tiles: int, splits: int, part_bytes: int) -> None:
-        """What shaders/lib/splits.glsl needs, for `splits` workgroups on each tile."""
+        """What shaders/lib/splits.glsl needs, for `splits` workgroups on each of at most `tiles` tiles."""
         self.zeroed.append(arrivals := Buffer("state", INT32, tiles))
         self.addresses(arrivals=arrivals, partial_sums=scratch(tiles * splits * part_bytes))
         self.divisors(splits=splits)
@@ -89,7 +100,7 @@ class Launch:
     def triples(self, *, fixed: bool, **values: Sequence[int]) -> None:
         for name, triple in values.items():
             hook = self.hook(name)
-            hook.call("triple", *(x if fixed else hook.number((name, axis), x) for axis, x in enumerate(triple)))
+            hook.call("triple", *(int(x) if fixed else hook.number((name, axis), x) for axis, x in enumerate(triple)))
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -128,11 +139,10 @@ class Hook:
         return self.call("pair", self._parameter(slot), self._parameter(slot + 1))
 
     def number(self, key: Hashable, value: int | IndexCheck) -> Value:
-        return self._parameter(self._launch.slot(key, value & 0xFFFFFFFF if isinstance(value, int) else value))
+        return self._parameter(self._launch.slot(key, value))
 
     def divisor(self, key: Hashable, value: int) -> Value:
-        multiplier = ((power_of_two(value) - value) << 32) // value + 1
-        return self._pair(self._launch.slot(key, value, multiplier))
+        return self._pair(self._launch.slot(key, value, apply(_multiplier, value)))
 
     def address(self, buffer: Buffer) -> Value:
         return self._pair(self._launch.slot(buffer, AddressWord(buffer, 0), AddressWord(buffer, 32)))

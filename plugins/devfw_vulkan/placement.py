@@ -2,105 +2,142 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from devfw import Device, OutOfMemory, Store, Unsupported
 from devfw.ir import Constant, Graph
 from devfw.ir.dtypes import Array
-from devfw.kit import Buffer, Schedule, plan_memory
+from devfw.kit import Arena, Buffer, Kernel, Schedule, now
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.driver.device import LogicalDevice
-from devfw_vulkan.driver.memory import ALIGNMENT, Allocation, Memory, Region, allocate
+from devfw_vulkan.driver.memory import ALIGNMENT, Memory, Region, allocate
 from devfw_vulkan.driver.transfer import upload
-from devfw_vulkan.launch import FAULT_FLAG
-from devfw_vulkan.steps import Stage
 from devfw_vulkan.support import too_large
 from devfw_vulkan.tensors import Resident, VulkanTensor
+from devfw_vulkan.workspace import Pages, Workspace
 
 _WEIGHT_BLOCK_BYTES = 256 << 20  # Small enough to find room in a fragmented heap, large enough to be few.
 
 
-class Placement:
-    """`regions` is where the shaders find each buffer. The host writes to `inbox` and reads from `outbox`."""
+class Working(NamedTuple):
+    """The memory of one call. The host writes to `inbox` and reads from `outbox`."""
 
-    def __init__(
-        self, device: LogicalDevice, limits: Capabilities, scheduled: Schedule, stages: Sequence[Stage]
-    ) -> None:
-        self._device, self._limits, self._scheduled = device, limits, scheduled
-        self._used = [[buffer for step in stage for buffer in step.launch.buffers] for stage in stages]
-        # Padding, a rewrite or a kernel's scratch space may be larger than any tensor of the graph.
-        largest = max((buffer.nbytes for stage in self._used for buffer in stage), default=0)
-        if reason := too_large("a kernel's buffer", 0, largest, limits):
-            raise Unsupported(reason)
-        self._zeroed = [buffer for stage in stages for step in stage for buffer in step.launch.zeroed]
-        self._own: set[Allocation] = set()
-        self._residents: list[Resident] = []
-        self.regions: dict[Buffer, Region] = {}
-        self.inbox: dict[Buffer, Region] = {}
-        self.outbox: dict[Buffer, Region] = {}
+    device: Pages
+    inbox: Pages
+    outbox: Pages
+
+    @property
+    def serials(self) -> tuple[int, int, int]:
+        return self.device.serial, self.inbox.serial, self.outbox.serial
+
+
+class Placement:
+    """`moves` counts the times that a buffer's offset has changed."""
+
+    def __init__(self, device: LogicalDevice, limits: Capabilities, scheduled: Schedule, store: Store) -> None:
+        self._device, self._limits, self._scheduled, self._store = device, limits, scheduled, store
+        self.inputs = [buffer for buffer in scheduled.inputs if buffer.role == "input"]
+        self.outputs = [buffer for buffer in scheduled.outputs if buffer.role == "output"]
+        page = limits.allocation_bytes
+        self._arena = Arena(scheduled.levels, ALIGNMENT, page, [*self.inputs, *self.outputs])
+        self._inbox, self._outbox = (Arena([], ALIGNMENT, page, buffers) for buffers in (self.inputs, self.outputs))
+        kinds = {"device": Memory.DEVICE, "mapped": Memory.MAPPED, "staging": Memory.HOST, "outbox": Memory.HOST}
+        self._spaces = {
+            name: store.get((device, name, page), functools.partial(Workspace, device, kind, page))
+            for name, kind in kinds.items()
+        }
+        # Two plans may upload one weight at once, so each holds on to the region that it has seen.
+        self._weights: dict[str, tuple[Resident, Region]] = {}
         self.state: dict[Buffer, VulkanTensor] = {}
+        self.is_direct, self.moves = False, 0
 
     def allocate(self, sizes: Sequence[int], kind: Memory) -> list[Region]:
-        regions = allocate(self._device, sizes, kind, self._limits.allocation_bytes)
-        self._own.update(region.allocation for region in regions)
+        return allocate(self._device, sizes, kind, self._limits.allocation_bytes)
+
+    def fit(self, scratch: Mapping[Kernel, Sequence[int]]) -> None:
+        """Make room for the present sizes."""
+        if self._arena.fit(scratch) | self._inbox.fit() | self._outbox.fit():
+            # Mappable device memory spares a copy, but may be a window of 256 MiB that every process shares.
+            self.is_direct, self.moves = self._inbox.size < self._limits.mappable_bytes // 256, self.moves + 1
+
+    def take(self) -> Working:
+        spaces = self._spaces
+        try:
+            return Working(
+                spaces["device"].take(self._arena.size), self._take_inbox(), spaces["outbox"].take(self._outbox.size)
+            )
+        except OutOfMemory:
+            for arena in (self._arena, self._inbox, self._outbox):
+                arena.forget()
+            raise
+
+    def _take_inbox(self) -> Pages:
+        if self.is_direct:
+            try:
+                return self._spaces["mapped"].take(self._inbox.size)
+            except OutOfMemory:
+                self.is_direct = False
+        return self._spaces["staging"].take(self._inbox.size)
+
+    def boxed(self, buffer: Buffer, memory: Working) -> Region:
+        """Where the host finds an input or an output."""
+        pages, arena = (memory.inbox, self._inbox) if buffer.role == "input" else (memory.outbox, self._outbox)
+        return pages.part(arena.offsets[buffer], now(buffer.nbytes))
+
+    def region(self, buffer: Buffer, memory: Working) -> Region:
+        """Where the shaders find one of the schedule's buffers, or a weight."""
+        if buffer.constant is not None:
+            return self._weights[buffer.constant.key][1]
+        if buffer.role == "state":
+            return self.state[buffer].region
+        if buffer.role == "input" and self.is_direct:
+            return self.boxed(buffer, memory)
+        return memory.device.part(self._arena.offsets[buffer], now(buffer.nbytes))
+
+    def scratch(self, kernel: Kernel, index: int, memory: Working) -> Region:
+        return memory.device.part(self._arena.offsets[kernel, index], 0)
+
+    def zeros(self, buffers: Sequence[Buffer]) -> dict[Buffer, Region]:
+        regions = dict(zip(buffers, self.allocate([buffer.nbytes for buffer in buffers], Memory.DEVICE), strict=True))
+        upload(self._device, [(region, _zeros(buffer)) for buffer, region in regions.items()])
         return regions
 
-    def _place(self, buffers: Sequence[Buffer], kind: Memory) -> dict[Buffer, Region]:
-        return dict(zip(buffers, self.allocate([buffer.nbytes for buffer in buffers], kind), strict=True))
-
-    def place_activations(self) -> None:
-        page = self._limits.allocation_bytes
-        arena = plan_memory(self._used, ALIGNMENT, page)
-        pages = self.allocate([min(page, arena.size - start) for start in range(0, arena.size, page)], Memory.DEVICE)
-        for buffer, offset in arena.offsets.items():
-            self.regions[buffer] = pages[offset // page].part(offset % page, buffer.nbytes)
-
-        inputs = [buffer for buffer in self._scheduled.inputs if buffer.role == "input"]
-        outputs = [buffer for buffer in self._scheduled.outputs if buffer.role == "output"]
-        # Mappable device memory spares a copy, but may be a window of 256 MiB that every process shares.
-        direct = sum(buffer.nbytes for buffer in inputs) < self._limits.mappable_bytes // 256
-        try:
-            self.inbox = self._place(inputs, Memory.MAPPED if direct else Memory.HOST)
-        except OutOfMemory:
-            if not direct:
-                raise
-            self.inbox, direct = self._place(inputs, Memory.HOST), False
-        self.outbox = self._place([*outputs, FAULT_FLAG], Memory.HOST)
-        self.regions |= self.inbox | self._place([*outputs, *self._zeroed, *([] if direct else inputs)], Memory.DEVICE)
-        self.regions[FAULT_FLAG] = self.outbox[FAULT_FLAG]
-        upload(self._device, [(self.regions[buffer], _zeros(buffer)) for buffer in self._zeroed])
-
-    def place_weights(self, store: Store) -> None:
+    def place_weights(self, buffers: Iterable[Buffer]) -> None:
         """Upload those that no other plan of the model has."""
-        constants = {buffer: buffer.constant for stage in self._used for buffer in stage if buffer.constant is not None}
-        entries = {buffer: store.get((self._device, value.key), Resident) for buffer, value in constants.items()}
-        missing = {entry: constants[buffer] for buffer, entry in entries.items() if entry.region is None}
+        constants = {
+            x.key: x for buffer in buffers if (x := buffer.constant) is not None and x.key not in self._weights
+        }
+        # Padding may make a weight larger than any tensor of the graph.
+        largest = max((constant.nbytes for constant in constants.values()), default=0)
+        if reason := too_large("a kernel's buffer", 0, largest, self._limits):
+            raise Unsupported(reason)
+        entries = {key: self._store.get((self._device, key), Resident) for key in constants}
+        found = {key: entry.region for key, entry in entries.items() if entry.region is not None}
+        missing = [constant for key, constant in constants.items() if key not in found]
         limit = min(self._limits.allocation_bytes, _WEIGHT_BLOCK_BYTES)
-        regions = allocate(self._device, [value.nbytes for value in missing.values()], Memory.DEVICE, limit)
-        upload(self._device, list(zip(regions, map(_value, missing.values()), strict=True)))
-        for entry, region in zip(missing, regions, strict=True):
-            entry.region = region
-        self._residents = list(entries.values())
-        self.regions |= {buffer: entry.region for buffer, entry in entries.items() if entry.region is not None}
+        regions = allocate(self._device, [constant.nbytes for constant in missing], Memory.DEVICE, limit)
+        upload(self._device, list(zip(regions, map(_value, missing), strict=True)))
+        for constant, region in zip(missing, regions, strict=True):
+            entries[constant.key].region = found[constant.key] = region
+        self._weights |= {key: (entries[key], region) for key, region in found.items()}
 
-    def place_state(self, store: Store, graph: Graph, name: Device) -> None:
+    def place_state(self, graph: Graph, name: Device) -> None:
         for key, buffer in self._scheduled.state.items():
             shape = graph.inputs[graph.state[key][0]].shape
 
             def make(buffer: Buffer = buffer, shape: tuple[int, ...] = shape) -> VulkanTensor:
-                (region,) = allocate(self._device, [buffer.nbytes], Memory.DEVICE, self._limits.allocation_bytes)
+                (region,) = self.allocate([buffer.nbytes], Memory.DEVICE)
                 return VulkanTensor(name, self._device, region, shape, buffer.dtype)
 
-            self.state[buffer] = store.get((self._device, key, shape, buffer.dtype), make)
-            self.regions[buffer] = self.state[buffer].region
+            self.state[buffer] = self._store.get((self._device, key, shape, buffer.dtype), make)
 
     def release(self) -> None:
-        """Free what is the plan's own now. Weights and state go with their last user."""
-        for allocation in self._own:
-            allocation.free()
-        for holder in (self._own, self._residents, self.regions, self.inbox, self.outbox, self.state):
+        """Working memory, weights and state go with their last user."""
+        for holder in (self._spaces, self._weights, self.state):
             holder.clear()
 
 

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from devfw import Device, DeviceTensor, Store
+from devfw import Device, DeviceTensor, Store, kit
 from devfw.ir import Graph, Node
 from devfw.ir.dtypes import Array
 from devfw.kit import Buffer, Schedule
-from devfw_vulkan import steps
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.context import Context, refuse_if_forked
 from devfw_vulkan.driver.commands import COPY, HOST, SHADER, Commands, Stream, either
 from devfw_vulkan.driver.memory import Region
 from devfw_vulkan.driver.transfer import upload
-from devfw_vulkan.launch import FAULT_FLAG
-from devfw_vulkan.placement import Placement
-from devfw_vulkan.recording import Recorder
+from devfw_vulkan.placement import Placement, Working
+from devfw_vulkan.recording import Dispatch, Recorder
+from devfw_vulkan.steps import Step, steps_of
 from devfw_vulkan.tensors import Pool, VulkanTensor
 
 Tensor = Array | DeviceTensor
@@ -39,50 +38,76 @@ class Job(NamedTuple):
 
 class Plan:
     def __init__(self, job: Job, chooser: Chooser, *, persist: bool = True) -> None:
-        self.job, self.chooser, self._device = job, chooser, job.context.device
-        self.stages = steps.stages(job.scheduled, chooser)
-        job.context.pipelines.compile((step.shader for stage in self.stages for step in stage), persist=persist)
-        self._placement = Placement(self._device, chooser.device, job.scheduled, self.stages)
-        self.stream = Stream(self._device)
-        try:
-            self._prepare()
+        self.job, self.chooser, self._device, self._persist = job, chooser, job.context.device, persist
+        self._variants = {kernel: kit.Variants[list[Dispatch]]() for kernel in job.scheduled.kernels}
+        self._placement = Placement(self._device, chooser.device, job.scheduled, job.store)
+        self._pools: dict[int, Pool] = {}
+        self._serials: object = None  # Of the memory that the commands and the host's views are for.
+        with contextlib.ExitStack() as self._closing:
+            self._closing.callback(self._release)
+            self.stream = self._closing.enter_context(contextlib.closing(Stream(self._device)))
+            self.recorder = Recorder(job.context, chooser.device, self._placement)
+            self._closing.callback(self.recorder.close)
+            self._placement.place_state(job.graph, job.name)
+            self._choose_kernels(chooser)
+            self._record(self._placement.take())
+            self._fault = self.recorder.fault_flag.bytes.view(np.uint32)
+            self._clear_fault()
             self._device.physical.instance.raise_complaints()
-        except BaseException:
-            self.close()
-            raise
+            self._closing = self._closing.pop_all()
 
-    def _prepare(self) -> None:
-        job, placement = self.job, self._placement
-        placement.place_weights(job.store)
-        placement.place_state(job.store, job.graph, job.name)
-        placement.place_activations()
-        self.recorder = Recorder(job.context, self.chooser.device, placement, self.stages)
-        self._inputs = list(map(self._host_side, job.graph.inputs, job.scheduled.inputs))
-        self._outputs = list(map(self._host_side, job.graph.outputs, job.scheduled.outputs))
-        self._to_flush = {region.allocation for region in placement.inbox.values() if not region.allocation.coherent}
-        self._to_invalidate = {
-            region.allocation for region in placement.outbox.values() if not region.allocation.coherent
+    @property
+    def stages(self) -> list[list[Step]]:
+        return [[dispatch.step for dispatch in stage] for stage in self.recorder.stages]
+
+    def resize(self) -> None:
+        refuse_if_forked()
+        self._choose_kernels(self.chooser.later())
+        self._record(self._placement.take())
+
+    def _choose_kernels(self, chooser: Chooser) -> None:
+        self._serials = None
+        chosen = {
+            kernel: variants.get(lambda kernel=kernel: Dispatch.of(steps_of(kernel, chooser)))  # type: ignore[misc]
+            for kernel, variants in self._variants.items()
         }
-        self._fault = placement.outbox[FAULT_FLAG].bytes.view(np.uint32)
-        self._clear_fault()
-        first = self._head(self.stream.commands(), self._staged(list(placement.inbox)))
-        self._batches = self.recorder.record(self.stream, first)
-        self._tail(self._batches[-1], self._read_back()).end()
+        if new := [dispatch for dispatches in chosen.values() for dispatch in dispatches if dispatch.pipeline is None]:
+            self.recorder.admit(new, persist=self._persist)
+        self.recorder.stages = kit.stages(self.job.scheduled.levels, chosen.__getitem__)
+        self._placement.fit(
+            {kernel: [x.size for x in first.scratch] for kernel, (first, *_) in chosen.items() if first.scratch}
+        )
 
-    def _host_side(self, node: Node, buffer: Buffer) -> Array | VulkanTensor:
+    def _record(self, memory: Working) -> None:
+        """Record a call from the host's arrays to the host's arrays."""
+        job, placement, self._serials = self.job, self._placement, None
+        self.recorder.bind(memory)
+        self._inputs = [
+            self._host_side(*pair, memory) for pair in zip(job.graph.inputs, job.scheduled.inputs, strict=True)
+        ]
+        self._outputs = [
+            self._host_side(*pair, memory) for pair in zip(job.graph.outputs, job.scheduled.outputs, strict=True)
+        ]
+        self.stream.reset()
+        self._bare: list[Commands] = []
+        first = self._head(self.stream.commands(), self._staged(placement.inputs, memory))
+        self._batches = self.recorder.record(self.stream, first)
+        self._tail(self._batches[-1], self._read_back(memory)).end()
+        self._serials = memory.serials
+
+    def _host_side(self, node: Node, buffer: Buffer, memory: Working) -> Array | VulkanTensor:
         """The array through which the host passes this input or output, or the tensor of a piece of state."""
         if buffer.role == "state":
             return self._placement.state[buffer]
-        box = self._placement.inbox if buffer.role == "input" else self._placement.outbox
-        return box[buffer].bytes.view(node.dtype).reshape(node.shape)
+        return self._placement.boxed(buffer, memory).bytes.view(node.dtype).reshape(kit.now(node.shape))
 
-    def _staged(self, inputs: Sequence[Buffer]) -> Copies:
-        inbox, regions = self._placement.inbox, self._placement.regions
-        return [(inbox[buffer], regions[buffer]) for buffer in inputs if inbox[buffer] is not regions[buffer]]
+    def _staged(self, inputs: Sequence[Buffer], memory: Working) -> Copies:
+        place = self._placement
+        return [] if place.is_direct else [(place.boxed(x, memory), place.region(x, memory)) for x in inputs]
 
-    def _read_back(self) -> Copies:
-        outbox, regions = self._placement.outbox, self._placement.regions
-        return [(regions[buffer], region) for buffer, region in outbox.items() if buffer is not FAULT_FLAG]
+    def _read_back(self, memory: Working) -> Copies:
+        place = self._placement
+        return [(place.region(buffer, memory), place.boxed(buffer, memory)) for buffer in place.outputs]
 
     @staticmethod
     def _head(commands: Commands, copies: Copies) -> Commands:
@@ -102,10 +127,13 @@ class Plan:
 
     def _clear_fault(self) -> None:
         self._fault[0] = 0
-        self._placement.outbox[FAULT_FLAG].allocation.flush()
+        self.recorder.fault_flag.allocation.flush()
 
     def execute(self, inputs: Sequence[Tensor], on_device: bool = False) -> list[Tensor]:
         refuse_if_forked()
+        memory = self._placement.take()
+        if memory.serials != self._serials:  # Another plan has outgrown it.
+            self._record(memory)
         resident: dict[Buffer, VulkanTensor] = {}
         for given, own, buffer in zip(inputs, self._inputs, self.job.scheduled.inputs, strict=True):
             if given is own:
@@ -116,18 +144,14 @@ class Plan:
                 upload(self._device, [(own.region, given.__array__)])
             else:
                 own[...] = given
-        for allocation in self._to_flush:
-            allocation.flush()
+        for region in memory.inbox.regions:
+            region.allocation.flush()
 
-        kept: dict[int, VulkanTensor] = {}
-        if resident or on_device:
-            kept = {position: pool.take() for position, pool in self._pools.items()} if on_device else {}
-            self.stream.run(self._rerouted(resident, kept))
-        else:
-            self.stream.run(self._batches)
+        kept = self._on_device() if on_device else {}
+        self.stream.run(self._rerouted(resident, kept, memory) if resident or on_device else self._batches)
 
-        for allocation in self._to_invalidate:
-            allocation.invalidate()
+        for region in (*memory.outbox.regions, self.recorder.fault_flag):
+            region.allocation.invalidate()
         self._device.physical.instance.raise_complaints()
         if code := self._fault[0]:
             self._clear_fault()
@@ -137,41 +161,43 @@ class Plan:
             for position, own in enumerate(self._outputs)
         ]
 
-    @cached_property
-    def _pools(self) -> dict[int, Pool]:
-        job = self.job
-        return {
-            position: Pool(job.name, self._device, node.shape, node.dtype, node.nbytes)
-            for position, (node, buffer) in enumerate(zip(job.graph.outputs, job.scheduled.outputs, strict=True))
-            if buffer.role == "output"
-        }
+    def _on_device(self) -> dict[int, VulkanTensor]:
+        """A new tensor for each output that is not state."""
+        tensors = {}
+        for position, (node, own) in enumerate(zip(self.job.graph.outputs, self._outputs, strict=True)):
+            if not isinstance(own, VulkanTensor):
+                room = kit.bucket(node.nbytes)
+                if room not in self._pools:
+                    self._pools[room] = Pool(self.job.name, self._device, room)
+                tensors[position] = self._pools[room].take(own.shape, own.dtype)
+        return tensors
 
-    @cached_property
-    def _bare(self) -> list[Commands]:
-        """The stages without their copies in and out, between two buffers that are recorded again for each call."""
-        head, body, tail = (
-            self.stream.commands(),
-            self.recorder.record(self.stream, self.stream.commands()),
-            self.stream.commands(),
-        )
-        for commands in (head, body[-1], tail):
-            commands.end()
-        return [head, *body, tail]
-
-    def _rerouted(self, resident: dict[Buffer, VulkanTensor], kept: dict[int, VulkanTensor]) -> list[Commands]:
-        """The batches of a call that takes or gives tensors on the device."""
-        regions, outputs, (head, *_, tail) = self._placement.regions, self.job.scheduled.outputs, self._bare
-        incoming = [(tensor.region, regions[buffer]) for buffer, tensor in resident.items()]
-        incoming += self._staged([buffer for buffer in self._placement.inbox if buffer not in resident])
-        outgoing = [(regions[outputs[position]], tensor.region) for position, tensor in kept.items()]
+    def _rerouted(
+        self, resident: dict[Buffer, VulkanTensor], kept: dict[int, VulkanTensor], memory: Working
+    ) -> list[Commands]:
+        """The batches of a call that takes or gives tensors on the device. Its copies are recorded for each call."""
+        if not self._bare:
+            head, body, tail = (
+                self.stream.commands(),
+                self.recorder.record(self.stream, self.stream.commands()),
+                self.stream.commands(),
+            )
+            self._bare = [head.end(), *body[:-1], body[-1].end(), tail.end()]
+        place, outputs, (head, *_, tail) = self._placement, self.job.scheduled.outputs, self._bare
+        incoming = [(tensor.region, place.region(buffer, memory)) for buffer, tensor in resident.items()]
+        incoming += self._staged([buffer for buffer in place.inputs if buffer not in resident], memory)
+        outgoing = [(place.region(outputs[position], memory), tensor.region) for position, tensor in kept.items()]
         head.begin()
         self._head(head, incoming).end()
         tail.begin()
-        self._tail(tail, outgoing or self._read_back()).end()
+        self._tail(tail, outgoing or self._read_back(memory)).end()
         return self._bare
 
-    def close(self) -> None:
+    def _release(self) -> None:
         self._inputs, self._outputs = [], []
-        vars(self).pop("_pools", None)
-        self.stream.close()
+        for holder in (self._pools, self._variants):
+            holder.clear()
         self._placement.release()
+
+    def close(self) -> None:
+        self._closing.close()

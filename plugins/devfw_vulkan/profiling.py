@@ -1,6 +1,7 @@
 """Timing each step of a plan on the GPU."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Sequence
 
@@ -15,14 +16,14 @@ from devfw_vulkan.steps import Step
 WARM_UP_SECONDS = 1.5  # A GPU takes a second or two of steady load to reach its full clock.
 
 
-def _record(plan: Plan, steps: Sequence[Step], stream: Stream, clock: Timestamps) -> list[Commands]:
+def _record(plan: Plan, stream: Stream, clock: Timestamps) -> list[Commands]:
     """Every step alone, between barriers, so that its time is its own."""
     batches = [stream.commands()]
     clock.reset(batches[0])
     clock.mark(batches[0], 0)
     spent = 0.0
-    for index, step in enumerate(steps, 1):
-        spent = plan.recorder.add(step, stream, batches, spent)
+    for index, dispatch in enumerate(itertools.chain.from_iterable(plan.recorder.stages), 1):
+        spent = plan.recorder.add(dispatch, stream, batches, spent)
         batches[-1].barrier(SHADER, SHADER)
         clock.mark(batches[-1], index)
     batches[-1].end()
@@ -34,7 +35,7 @@ def time_steps(plan: Plan, inputs: Sequence[Tensor], seconds: float) -> list[tup
     steps, device = [step for stage in plan.stages for step in stage], plan.job.context.device
     plan.execute(inputs)
     with contextlib.closing(Stream(device)) as stream, contextlib.closing(Timestamps(device, len(steps) + 1)) as clock:
-        batches, deadline = _record(plan, steps, stream, clock), time.perf_counter() + seconds
+        batches, deadline = _record(plan, stream, clock), time.perf_counter() + seconds
         runs: list[list[float]] = []
         while len(runs) < 2 or time.perf_counter() < deadline:
             stream.run(batches)

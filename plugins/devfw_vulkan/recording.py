@@ -4,70 +4,141 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from devfw.kit import IndexCheck, IndexFaults, ceil_div
+from devfw import OutOfMemory, kit
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.context import Context
+from devfw_vulkan.driver import commands as driver
 from devfw_vulkan.driver.commands import SHADER, Commands, Stream
-from devfw_vulkan.driver.memory import Memory
-from devfw_vulkan.driver.transfer import upload
-from devfw_vulkan.launch import AddressWord, Launch, Word
-from devfw_vulkan.placement import Placement
-from devfw_vulkan.steps import Stage, Step
+from devfw_vulkan.driver.memory import Memory, Region, aligned
+from devfw_vulkan.launch import FAULT_FLAG, AddressWord, Scratch, Word
+from devfw_vulkan.placement import Placement, Working
+from devfw_vulkan.steps import Step
 
+_WORD = 0xFFFFFFFF
 # A desktop's watchdog resets a GPU that is busy with one submit for about two seconds. This much work for each compute
 # unit takes a slow integrated GPU a few tenths of one. A byte moved counts as ten operations.
 WORK_PER_UNIT = 4e9
 
 
+class Dispatch:
+    """A step with its parameters. Only those at the positions `varying` depend on the sizes."""
+
+    def __init__(self, step: Step, scratch: Sequence[kit.Buffer]) -> None:
+        self.step, self.scratch, launch = step, scratch, step.launch
+        self.varying = {at: word for at, word in enumerate(launch.words) if isinstance(word, int) and kit.varies(word)}
+        self.numbers = kit.reader([launch.groups, *self.varying.values()])
+        self.groups = kit.now(launch.groups)
+        self.group_work = max(1, kit.now(step.flops) + 10 * (step.nbytes + kit.now(launch.rereads))) / self.groups
+        self.zeroed: dict[kit.Buffer, Region] = {}
+        self.pipeline: Any = None
+        self.words: Any = None
+        self.pushed: Any = None  # `words`, or the first of them and the address of the rest.
+        self.version: object = None  # Of the memory that the addresses among `words` are for.
+
+    @staticmethod
+    def of(steps: Sequence[Step]) -> list[Dispatch]:
+        """For the steps of one kernel, which share its scratch space."""
+        scratch = [buffer for step in steps for buffer in step.launch.buffers if isinstance(buffer, Scratch)]
+        return [Dispatch(step, list(dict.fromkeys(scratch))) for step in steps]
+
+
 class Recorder:
-    def __init__(self, context: Context, limits: Capabilities, placement: Placement, stages: Sequence[Stage]) -> None:
-        self._context, self._limits, self._placement, self._stages = context, limits, placement, stages
+    def __init__(self, context: Context, limits: Capabilities, placement: Placement) -> None:
+        self._context, self._limits, self._placement = context, limits, placement
         self._budget = WORK_PER_UNIT * limits.units
-        self.faults = IndexFaults()
-        launches = [step.launch for stage in stages for step in stage]
-        self._words = {launch: [self._resolve(word) for word in launch.words] for launch in launches}
-        self._spill([launch for launch in launches if len(launch.words) > limits.push_words - 2])
+        self._spill: Region | None = None
+        self.stages: list[list[Dispatch]] = []
+        self.faults = kit.IndexFaults()
 
-    def _resolve(self, word: Word) -> int:
+    @cached_property
+    def fault_flag(self) -> Region:
+        return self._placement.allocate([FAULT_FLAG.nbytes], Memory.HOST)[0]
+
+    def admit(self, dispatches: Sequence[Dispatch], *, persist: bool) -> None:
+        """Give new dispatches their pipelines, their weights and their zeros."""
+        launches, pipelines = [dispatch.step.launch for dispatch in dispatches], self._context.pipelines
+        pipelines.compile((dispatch.step.shader for dispatch in dispatches), persist=persist)
+        self._placement.place_weights(buffer for launch in launches for buffer in launch.buffers)
+        zeros = self._placement.zeros([buffer for launch in launches for buffer in launch.zeroed])
+        for dispatch in dispatches:
+            dispatch.zeroed = {buffer: zeros[buffer] for buffer in dispatch.step.launch.zeroed}
+            dispatch.pipeline = pipelines[dispatch.step.shader]
+
+    def bind(self, memory: Working) -> None:
+        """Bring the parameters of every stage up to the present sizes and to `memory`."""
+        version, room, spilled = (memory.serials, self._placement.moves), self._limits.push_words, []
+        for stage in self.stages:
+            for dispatch in stage:
+                if dispatch.version != version:
+                    words = [self._resolve(word, dispatch, memory) for word in dispatch.step.launch.words]
+                    # The last two push constants are kept for the address of the rest.
+                    dispatch.words = driver.words(words + [0] * (room - len(words)))
+                    dispatch.pushed, dispatch.version = dispatch.words, version
+                words = dispatch.words
+                dispatch.groups, *values = dispatch.numbers()
+                for position, value in zip(dispatch.varying, values, strict=True):
+                    words[position] = value & _WORD
+                if len(dispatch.step.launch.words) > room - 2:
+                    spilled.append(dispatch)
+        if spilled:
+            self._write_spill(spilled)
+
+    def _resolve(self, word: Word, dispatch: Dispatch, memory: Working) -> int:
         if isinstance(word, AddressWord):
-            return self._placement.regions[word.buffer].address >> word.shift & 0xFFFFFFFF
-        if isinstance(word, IndexCheck):
-            return self.faults.number(word)
-        return word
+            return self._region(word.buffer, dispatch, memory).address >> word.shift & _WORD
+        return self.faults.number(word) if isinstance(word, kit.IndexCheck) else int(kit.now(word)) & _WORD
 
-    def _spill(self, launches: Sequence[Launch]) -> None:
-        pushed = self._limits.push_words - 2
-        rests = [np.array(self._words[launch][pushed:], np.uint32) for launch in launches]
-        regions = self._placement.allocate([rest.nbytes for rest in rests], Memory.DEVICE)
-        upload(self._context.device, [(region, rest.copy) for region, rest in zip(regions, rests, strict=True)])
-        for launch, region in zip(launches, regions, strict=True):
-            self._words[launch][pushed:] = [region.address & 0xFFFFFFFF, region.address >> 32]
+    def _region(self, buffer: kit.Buffer, dispatch: Dispatch, memory: Working) -> Region:
+        if isinstance(buffer, Scratch):
+            return self._placement.scratch(dispatch.step.kernel, dispatch.scratch.index(buffer), memory)
+        own = self.fault_flag if buffer is FAULT_FLAG else dispatch.zeroed.get(buffer)
+        return own or self._placement.region(buffer, memory)
 
-    def add(self, step: Step, stream: Stream, batches: list[Commands], spent: float) -> float:
-        """Record `step`, in new batches as the last fills. Takes and gives the work `spent` in the last batch."""
-        pipelines, words = self._context.pipelines, self._words[step.launch]
-        padding = [0] * (self._limits.push_words - len(words))
-        groups, work = step.launch.groups, max(1, step.flops + 10 * (step.nbytes + step.launch.rereads))
-        size = min(self._limits.workgroups, ceil_div(groups, math.ceil(work / self._budget)))
+    def _write_spill(self, dispatches: Sequence[Dispatch]) -> None:
+        """Put the parameters beyond the push constants into memory that the host can write."""
+        pushed, offset = self._limits.push_words - 2, 0
+        rests = [np.array(list(dispatch.words)[pushed:], np.uint32) for dispatch in dispatches]
+        nbytes = sum(aligned(rest.nbytes) for rest in rests)
+        if self._spill is None or self._spill.size < nbytes:
+            try:
+                (self._spill,) = self._placement.allocate([nbytes], Memory.MAPPED)
+            except OutOfMemory:
+                (self._spill,) = self._placement.allocate([nbytes], Memory.HOST)
+        for dispatch, rest in zip(dispatches, rests, strict=True):
+            region, offset = self._spill.part(offset, rest.nbytes), offset + aligned(rest.nbytes)
+            region.bytes[:] = rest.view(np.uint8)
+            dispatch.pushed = driver.words([*dispatch.words[0:pushed], region.address & _WORD, region.address >> 32])
+        self._spill.allocation.flush()
+
+    def add(self, dispatch: Dispatch, stream: Stream, batches: list[Commands], spent: float) -> float:
+        """Record `dispatch`, in new batches as the last fills. Takes and gives the work `spent` in the last batch."""
+        groups, work, pushed = dispatch.groups, dispatch.group_work, dispatch.pushed
+        size = min(self._limits.workgroups, math.ceil(groups / math.ceil(work * groups / self._budget)))
         for first in range(0, groups, size):
-            count = min(size, groups - first)
-            if spent and spent + work * count / groups > self._budget:
+            count, pushed[0] = min(size, groups - first), first
+            if spent and spent + work * count > self._budget:
                 batches[-1].end()
                 batches.append(stream.commands())
                 spent = 0.0
-            batches[-1].dispatch(pipelines[step.shader], pipelines.layout, [first, *words[1:], *padding], count)
-            spent += work * count / groups
+            batches[-1].dispatch(dispatch.pipeline, self._context.pipelines.layout, pushed, count)
+            spent += work * count
         return spent
 
     def record(self, stream: Stream, commands: Commands) -> list[Commands]:
         """Record every stage, from `commands` on. Each batch is one submit, and the last is left open."""
         batches, spent = [commands], 0.0
-        for index, stage in enumerate(self._stages):
+        for index, stage in enumerate(self.stages):
             if index:
                 batches[-1].barrier(SHADER, SHADER)
-            for step in stage:
-                spent = self.add(step, stream, batches, spent)
+            for dispatch in stage:
+                spent = self.add(dispatch, stream, batches, spent)
         return batches
+
+    def close(self) -> None:
+        vars(self).pop("fault_flag", None)
+        self.stages, self._spill = [], None

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from devfw.ir import Graph, Node, dtypes, ops
-from devfw.kit import decomposed, sum_single_columns
+from devfw.kit import decomposed, sum_single_columns, varies
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.kernels import attention, matvec, rows
 
@@ -66,8 +66,12 @@ def _identity(kind: str, x: Node) -> float:
 
 def _in_pieces(x: Node, kind: str) -> Node:
     """[..., n] as [..., pieces, length], padded only if no length near the usual one divides n."""
-    length = next((size for size in range(_PIECE, 8 * _PIECE) if x.shape[-1] % size == 0), _PIECE)
-    x = ops.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % length)], _identity(kind, x))
+    if varies(count := x.shape[-1]):  # Padding of 0 or 1 would be a plan of its own.
+        length, padding = _PIECE, -(count + 2) % _PIECE + 2
+    else:
+        length = next((size for size in range(_PIECE, 8 * _PIECE) if count % size == 0), _PIECE)
+        padding = -count % length
+    x = ops.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)], _identity(kind, x))
     return ops.reshape(x, (*x.shape[:-1], -1, length))
 
 

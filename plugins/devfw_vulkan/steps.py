@@ -35,18 +35,12 @@ class Step(NamedTuple):
         )
 
 
-Stage = list[Step]  # Steps that run at once, between two barriers.
-
-
 def schedule(graph: Graph, chooser: Chooser, *, fuse: bool) -> Schedule:
     return kit.schedule(legalize(graph, chooser.device, fuse=fuse), ShaderPolicy(fusion=fuse))
 
 
-def stages(scheduled: Schedule, chooser: Chooser) -> list[Stage]:
-    def steps(kernel: Kernel) -> list[Step]:
-        asked = len(chooser.asked)
-        launches = kernels.launches(kernel, chooser)
-        problem = chooser.asked[-1][0] if len(chooser.asked) > asked else ""
-        return [Step(kernel, launch, launch.shader(), problem) for launch in launches]
-
-    return kit.stages(scheduled.levels, steps)
+def steps_of(kernel: Kernel, chooser: Chooser) -> list[Step]:
+    asked = len(chooser.asked)
+    launches = kernels.launches(kernel, chooser)
+    problem = chooser.asked[-1][0] if len(chooser.asked) > asked else ""
+    return [Step(kernel, launch, launch.shader(), problem) for launch in launches]

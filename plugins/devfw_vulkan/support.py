@@ -6,7 +6,7 @@ from devfw.ir import Node, dtypes, opset
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.kernels import RULES, attention, gemm, rows, windows
 
-_FUSED = opset.POINTWISE | opset.VIEWS | opset.MOVES
+_FUSED = opset.POINTWISE | opset.VIEWS | opset.MOVES | {"size"}
 _MAX_ELEMENTS = 2**31 - 1  # Shaders index in 32 bits.
 _MAX_SOFTWARE_STEPS = 20_000  # Mesa ends an invocation's loops after 65,535 iterations in all.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 
 from devfw import Device, DeviceTensor
@@ -35,16 +36,17 @@ class VulkanTensor(DeviceTensor):
 class Pool:
     """Regions of one size for results. Allocating is slow and rationed, so a dead tensor leaves its region."""
 
-    def __init__(self, name: Device, device: LogicalDevice, shape: tuple[int, ...], dtype: DType, nbytes: int) -> None:
-        self._name, self._device, self._shape, self._dtype, self._nbytes = name, device, shape, dtype, nbytes
+    def __init__(self, name: Device, device: LogicalDevice, nbytes: int) -> None:
+        self._name, self._device, self._nbytes = name, device, nbytes
         self._free: list[Region] = []
 
-    def take(self) -> VulkanTensor:
+    def take(self, shape: tuple[int, ...], dtype: DType) -> VulkanTensor:
         if not self._free:
             count = max(1, min(256, _SLAB_BYTES // aligned(self._nbytes)))
             self._free += allocate(self._device, [self._nbytes] * count, Memory.DEVICE, _SLAB_BYTES)
-        tensor = VulkanTensor(self._name, self._device, self._free.pop(), self._shape, self._dtype)
-        weakref.finalize(tensor, Pool._give_back, weakref.ref(self), tensor.region)
+        region = self._free.pop()
+        tensor = VulkanTensor(self._name, self._device, region.part(0, math.prod(shape) * dtype.itemsize), shape, dtype)
+        weakref.finalize(tensor, Pool._give_back, weakref.ref(self), region)
         return tensor
 
     @staticmethod

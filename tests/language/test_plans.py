@@ -17,6 +17,7 @@ from devfw_vulkan.choices import Chooser
 from devfw_vulkan.context import capabilities
 from devfw_vulkan.options import Options
 from tests.language.tiny import tiny_model
+from tests.vulkan.harness import stages_of
 
 
 def optimized(inputs, output, values):
@@ -105,8 +106,7 @@ def test_capped_scores_and_sinks_stop_at_the_limit_too(architecture, softcap):
 def test_vulkan_takes_six_levels_a_layer_and_holds_each_weight_once(program, weights, precision, vulkan):
     program = quantize(program if precision == "fp16" else with_wide_cache(program), weights)
     chooser = Chooser(capabilities(devfw.Target.from_device(vulkan), Options()), {})
-    schedules = (steps.schedule(graph_of(program, length, precision), chooser, fuse=True) for length in (1, 32))
-    decode, prefill = (steps.stages(scheduled, chooser) for scheduled in schedules)
+    decode, prefill = (stages_of(graph_of(program, length, precision), chooser) for length in (1, 32))
     attending = [level for level, stage in enumerate(decode) if stage[0].kernel.op == "attention"]
     assert attending[1] - attending[0] <= 6
     held = {

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 # Lowest first. A module may import from its own line and from those above it.
 LAYERS = [
     ["errors", "moved"],
-    ["support"],
+    ["support", "sizes"],
     ["ir", "cache"],
     ["program", "passes", "fusion", "backends", "target", "store", "hookspecs"],
     ["lowering", "kit"],

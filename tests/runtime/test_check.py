@@ -40,6 +40,7 @@ def test_the_first_wrong_op_is_named(register, monkeypatch, only_when_fused, win
     assert len(plugin.live) == 1
 
 
+@pytest.mark.against_reference
 @pytest.mark.parametrize("precision", ["native", pytest.param("fp16", marks=pytest.mark.slow)])
 def test_a_right_model_passes(device, precision):
     torch.manual_seed(0)

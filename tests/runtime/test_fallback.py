@@ -146,3 +146,16 @@ def test_strict_refuses_a_call_in_torch():
 def test_an_op_that_nothing_has_is_refused_at_compile_time():
     with pytest.raises(devfw.Unsupported, match="no_such_op"):
         devfw.compile(program([("no_such_op.default", Ref(0))], [Ref(1)]), device="reference")
+
+
+class NoSums(FourHooks):
+    @devfw.hookimpl
+    def init(self, graph, target):
+        if any(node.op == "reduce" for node in graph.nodes):
+            raise devfw.Unsupported("no sums here")
+        return super().init(graph, target)
+
+
+def test_watching_for_overflow_makes_no_plugin_fall_back(register):
+    register("mine", NoSums())
+    assert_allclose(devfw.compile(layer(), device="mine", precision="fp16")(rows()), layer_of(rows()), atol=1e-2)

@@ -6,8 +6,10 @@ import numpy as np
 
 import devfw
 import devfw_vulkan
+from devfw import kit
 from devfw.ir import Graph, dtypes, evaluate, ops
 from devfw.runtime.compare import mismatch, tolerance_of
+from devfw_vulkan import steps
 from devfw_vulkan.capabilities import GUARANTEED
 from devfw_vulkan.options import Options
 
@@ -59,3 +61,8 @@ def check(function, *arrays, on=None, **options):
     with opened(graph_of(function, *arrays), on, **options) as plan:
         assert_right(plan, arrays)
         return [step.launch.name for stage in plan.stages for step in stage]
+
+
+def stages_of(graph, chooser):
+    """The steps between each two barriers, with no driver involved."""
+    return kit.stages(steps.schedule(graph, chooser, fuse=True).levels, lambda kernel: steps.steps_of(kernel, chooser))

@@ -8,11 +8,10 @@ import devfw
 import devfw_vulkan
 from devfw import testing
 from devfw.ir import dtypes, ops
-from devfw_vulkan import steps
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.context import capabilities
 from devfw_vulkan.options import Options
-from tests.vulkan.harness import check, graph_of, opened, random, target, weight
+from tests.vulkan.harness import check, graph_of, opened, random, stages_of, target, weight
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
@@ -108,7 +107,7 @@ def test_workgroups_share_no_tile_on_metal(driver, is_split):
 
     graph = graph_of(products, random(16, 4608), random(1, 1, 1, 16), random(1, 1, 4096, 16))
     chooser = Chooser(capabilities(target("large", driver_name=driver), Options()), {})
-    stages = steps.stages(steps.schedule(graph, chooser, fuse=True), chooser)
+    stages = stages_of(graph, chooser)
     assert [step.launch.constants["SPLIT"] for stage in stages for step in stage] == [is_split] * 2
 
 

@@ -1,6 +1,6 @@
 """The constructors of nodes. Each checks its arguments, works out the result's type, and folds what it can."""
 
-from devfw.ir.ops.basic import constant, full, is_fixed, origin, placeholder, rebuild, scalar_value
+from devfw.ir.ops.basic import constant, full, is_fixed, origin, placeholder, rebuild, scalar_value, table
 from devfw.ir.ops.elementwise import cast, maximum, minimum, pointwise, where, widen
 from devfw.ir.ops.heavy import attention, conv, dequantize, matmul, pool
 from devfw.ir.ops.moves import concat, gather, gather_elements, pad, scatter
@@ -42,6 +42,7 @@ __all__ = [
     "scatter",
     "softmax",
     "strided_slice",
+    "table",
     "where",
     "widen",
 ]

@@ -2,14 +2,15 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from devfw import sizes
 from devfw.errors import ProgramError
 from devfw.ir import dtypes
-from devfw.ir.dtypes import Array, DType
+from devfw.ir.dtypes import INT64, Array, DType
 from devfw.ir.node import Constant, Node, Scalar, Shape
 
 
@@ -19,7 +20,9 @@ def require(condition: bool, op: str, problem: str, *operands: object) -> None:
 
 
 def integers(values: Iterable[int]) -> Shape:
-    return tuple(map(operator.index, values))
+    return tuple(
+        [value if isinstance(value, int) and not isinstance(value, bool) else operator.index(value) for value in values]
+    )
 
 
 def checked_axis(op: str, axis: int, x: Node) -> int:
@@ -32,10 +35,37 @@ def placeholder(shape: Sequence[int], dtype: DType, name: str = "") -> Node:
     return Node("input", (), {"name": name}, integers(shape), np.dtype(dtype))
 
 
-def constant(value: Array | Scalar | Sequence[Any], dtype: DType | None = None, *, key: str | None = None) -> Constant:
-    """A `constant`. Give a weight a `key`, which spares hashing it."""
+def constant(value: Array | Scalar | Sequence[Any], dtype: DType | None = None, *, key: str | None = None) -> Node:
+    """A `constant`. Give a weight a `key`, which spares hashing it. A number that varies between calls is data."""
+    if sizes.is_size(value) and sizes.may_shape(value):
+        size = Node("size", (Constant(np.zeros((), INT64)),), {"value": value}, (), INT64)
+        return size if dtype in (None, INT64) else Node("cast", (size,), {}, (), np.dtype(dtype))
+    if issubclass(type(value), sizes.Number):
+        return table((), np.asarray(sizes.now(value)).dtype if dtype is None else dtype, np.array, value)
     array = np.asarray(value)
     return Constant(array if dtype is None else dtypes.convert(array, dtype), key)
+
+
+class Table(NamedTuple):
+    """An input of a graph that the runtime itself fills, from the sizes of each call."""
+
+    node: Node
+    function: Callable[..., Array]
+    arguments: tuple[Any, ...]
+
+    def present_value(self) -> Array:
+        array = dtypes.convert(self.function(*sizes.now(self.arguments)), self.node.dtype)
+        return np.asarray(array.reshape(sizes.now(self.node.shape)), order="C")
+
+
+def table(shape: Sequence[int], dtype: DType, function: Callable[..., Array], *arguments: Any) -> Node:
+    """The constant `function(*arguments)`, in that shape and type. If an argument varies, it is an input instead."""
+    varying = next((number for number in arguments if sizes.varies(number)), None)
+    if varying is None or varying.symbols.tables is None:
+        return constant(function(*sizes.pinned(arguments)).reshape(shape), dtype)
+    made = Table(placeholder(shape, dtype), function, arguments)
+    node: Node = varying.symbols.tables.setdefault((function, repr((arguments, shape, dtype))), made).node
+    return node
 
 
 def full(shape: Sequence[int], value: Scalar, dtype: DType) -> Node:
@@ -44,13 +74,17 @@ def full(shape: Sequence[int], value: Scalar, dtype: DType) -> Node:
     if 0 in shape:
         Node("constant", (), {}, shape, dtype)  # Refuses an absurd shape before numpy sees it.
         return Constant(np.empty(shape, dtype))
-    one = constant(np.full((1,) * len(shape), value), dtype)
+    if sizes.varies(value):
+        one = constant(value, dtype)
+        one = Node("reshape", (one,), {}, (1,) * len(shape), one.dtype) if shape else one
+    else:
+        one = constant(np.full((1,) * len(shape), value), dtype)
     return one if one.shape == shape else Node("expand", (one,), {}, shape, dtype)
 
 
 def is_fixed(x: Node) -> bool:
     """Whether `x` is known before the run. A broadcast constant is, but stays a node so as not to be written out."""
-    return isinstance(x.inputs[0] if x.op == "expand" else x, Constant)
+    return isinstance(x.inputs[0], Constant) and not x.varies if x.op == "expand" else isinstance(x, Constant)
 
 
 def scalar_value(x: Node) -> Scalar | None:
@@ -71,8 +105,10 @@ def make(op: str, inputs: Sequence[Node], shape: Shape, dtype: DType, /, **attrs
     """A node, or a constant in its place. No op that a backend sees has an empty result."""
     if math.prod(shape) == 0:
         return full(shape, 0, dtype)
+    if sizes.is_recording():
+        attrs = {name: value if sizes.may_shape(value) else sizes.pinned(value) for name, value in attrs.items()}
     node = Node(op, tuple(inputs), attrs, shape, dtype)
-    return Constant(node) if op != "expand" and all(map(is_fixed, inputs)) else node
+    return Constant(node) if op != "expand" and all(map(is_fixed, inputs)) and not node.varies else node
 
 
 def rebuild(node: Node, inputs: Sequence[Node]) -> Node:

@@ -40,14 +40,14 @@ def _slide(
     steps, gaps, pairs = integers(stride), integers(dilation), tuple(integers(pair) for pair in padding)
     rank = x.ndim - 2
     require(1 <= rank <= 3 and {len(v) for v in (window, steps, gaps, pairs)} == {rank}, op, "ranks differ", x, window)
-    valid = min(*window, *steps, *gaps) >= 1 and all(len(pair) == 2 and min(pair) >= 0 for pair in pairs)
-    small = valid and max(*window, *steps, *gaps, *map(max, pairs)) < 2**24
+    valid = all(len(pair) == 2 and all(0 <= width < 2**24 for width in pair) for pair in pairs)
+    small = valid and all(1 <= number < 2**24 for number in (*window, *steps, *gaps))
     require(small, op, "a window, stride, dilation or padding is out of range", window, steps, gaps, pairs)
     sizes = tuple(
         (size + sum(pair) - gap * (extent - 1) - 1) // step + 1
         for size, extent, step, gap, pair in zip(x.shape[1:-1], window, steps, gaps, pairs, strict=True)
     )
-    require(min(sizes) >= 1, op, "the window is larger than the padded input", x, window)
+    require(all(size >= 1 for size in sizes), op, "the window is larger than the padded input", x, window)
     return sizes, {"stride": steps, "padding": pairs, "dilation": gaps}
 
 

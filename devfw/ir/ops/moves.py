@@ -5,6 +5,7 @@ Indices are int32 or int64 and lie in [0, size). Any other index, a negative one
 
 from collections.abc import Sequence
 
+from devfw import sizes
 from devfw.errors import index_out_of_range
 from devfw.ir.dtypes import BOOL, INT32, INT64
 from devfw.ir.node import Node, Scalar, Shape
@@ -20,8 +21,13 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     require(len(parts) > 0, "concat", "there is nothing to join")
     first = parts[0]
     axis = checked_axis("concat", axis, first)
-    kinds = {(part.dtype, part.ndim, _without(part.shape, axis)) for part in parts}
-    require(len(kinds) == 1, "concat", "the parts must agree in type and on every other axis", *parts[:8])
+    kinds = [(part.dtype, part.ndim, _without(part.shape, axis)) for part in parts]
+    require(
+        kinds.count(kinds[0]) == len(kinds),
+        "concat",
+        "the parts must agree in type and on every other axis",
+        *parts[:8],
+    )
     parts = [part for part in parts if part.shape[axis]] or [first]
     shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
     return parts[0] if len(parts) == 1 else make("concat", parts, shape, first.dtype, axis=axis)
@@ -30,12 +36,12 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
 def pad(x: Node, widths: Sequence[Sequence[int]], value: Scalar = 0) -> Node:
     """Surround `x` with `value`. `widths` has a (before, after) pair for every axis, none negative."""
     pairs = tuple(integers(pair) for pair in widths)
-    valid = len(pairs) == x.ndim and all(len(pair) == 2 and min(pair) >= 0 for pair in pairs)
+    valid = len(pairs) == x.ndim and all(len(pair) == 2 and pair[0] >= 0 and pair[1] >= 0 for pair in pairs)
     require(valid, "pad", "each axis needs two widths, neither negative", x, pairs)
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
     if x.size == 0:
         return full(shape, value, x.dtype)
-    value = scalar_value(constant(value, x.dtype)) or 0
+    value = scalar_value(constant(sizes.pinned(value), x.dtype)) or 0
     return x if shape == x.shape else make("pad", (x,), shape, x.dtype, widths=pairs, value=value)
 
 

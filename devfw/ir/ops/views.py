@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from devfw.ir.node import Node, Shape
 from devfw.ir.ops.basic import checked_axis, full, integers, make, origin, require, scalar_value
+from devfw.sizes import always
 
 
 def _view(op: str, x: Node, shape: Shape, **attrs: object) -> Node:
@@ -18,10 +19,12 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     shape = integers(shape)
     if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
         shape = tuple(x.size // known if size == -1 else size for size in shape)
-    require(math.prod(shape) == x.size and min(shape, default=0) >= 0, "reshape", "the sizes do not fit", x, shape)
-    if origin(x).op == "reshape" and shape != x.shape:
+    require(
+        math.prod(shape) == x.size and all(size >= 0 for size in shape), "reshape", "the sizes do not fit", x, shape
+    )
+    if origin(x).op == "reshape" and not always(shape, x.shape):
         x = origin(x).inputs[0]
-    return x if shape == x.shape else _view("reshape", x, shape)
+    return x if always(shape, x.shape) else _view("reshape", x, shape)
 
 
 def permute(x: Node, axes: Sequence[int]) -> Node:
@@ -67,7 +70,7 @@ def strided_slice(x: Node, axis: int, start: int, count: int, step: int = 1) -> 
     size, last = x.shape[axis], start + (count - 1) * step
     inside = count == 0 or (count > 0 and step != 0 and 0 <= start < size and 0 <= last < size)
     require(inside, "slice", "the range leaves the axis", x, axis, start, count, step)
-    if (count, step) == (size, 1):
+    if always((count, step), (size, 1)):
         return x
     return _view("slice", x, (*x.shape[:axis], count, *x.shape[axis + 1 :]), axis=axis, start=start, step=step)
 

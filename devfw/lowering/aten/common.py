@@ -7,7 +7,7 @@ import numpy as np
 
 from devfw.errors import ProgramError
 from devfw.ir import Node, ops
-from devfw.ir.dtypes import BOOL, INT32, DType
+from devfw.ir.dtypes import BOOL, INT32, Array, DType
 from devfw.ir.node import Scalar, Shape
 from devfw.lowering.table import Lowering, lowers
 
@@ -56,6 +56,10 @@ def positions(count: int) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
     return np.arange(count, dtype=np.int64)
 
 
+def progression(start: Scalar, step: Scalar, count: int) -> Array:
+    return start + step * positions(count)
+
+
 def pieces(count: int) -> range:
     """The range of a loop that makes nodes in each turn."""
     require(count <= _MOST_PIECES, f"{count} pieces or steps are more than the limit of {_MOST_PIECES}")
@@ -63,7 +67,8 @@ def pieces(count: int) -> range:
 
 
 def iota(count: int, dtype: DType = INT32) -> Node:
-    return ops.constant(positions(count), dtype)
+    require(0 <= count <= _LONGEST_TABLE, "the range has an impossible number of entries")
+    return ops.table((count,), dtype, positions, count)
 
 
 def per_axis(values: Ints | int, rank: int) -> Shape:

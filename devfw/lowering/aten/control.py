@@ -1,5 +1,6 @@
 """Arithmetic on sizes, and checks of them."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from devfw.ir import Node
 from devfw.ir.node import Scalar
 from devfw.lowering.aten.common import aten, require
 from devfw.lowering.table import lowers
+from devfw.sizes import apply
 
 _LARGEST_EXPONENT = 1024  # Python's integers have no limit, so a damaged exponent would take all memory.
 
@@ -23,7 +25,7 @@ def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
     def lower(*numbers: Scalar) -> Any:
         require(all(isinstance(number, int | float) for number in numbers), "the operands must be numbers")
         result = function(*numbers)
-        require(not isinstance(result, int) or result.bit_length() <= 64, "the result is too large for a size")
+        require(not isinstance(result, int) or -(2**64) < result < 2**64, "the result is too large for a size")
         return result
 
     return lower
@@ -32,8 +34,11 @@ def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
 _SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg", "pos")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "not_", "xor")},
-    **{name: getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt", "log2")},
-    **{function.__name__: function for function in (abs, min, max, round, float, int)},
+    **{name: getattr(math, name) for name in ("ceil", "floor", "trunc")},
+    **{function.__name__: function for function in (abs, min, max, round)},
+    # These would pin a number that varies.
+    **{function.__name__: functools.partial(apply, function) for function in (math.sqrt, math.log2, float)},
+    "int": math.trunc,
     "pow": _power,
     "lshift": lambda value, count: value * _power(2, count),
     "rshift": operator.rshift,

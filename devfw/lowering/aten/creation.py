@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 from devfw.ir import Node, ops
-from devfw.ir.dtypes import FLOAT32, FLOATS, INT64, DType
+from devfw.ir.dtypes import FLOAT32, FLOATS, INT64, Array, DType
 from devfw.ir.node import Scalar
-from devfw.lowering.aten.common import Ints, Operand, along, aten, equal, iota, positions
+from devfw.lowering.aten.common import Ints, Operand, along, aten, equal, iota, positions, progression, require
 from devfw.lowering.aten.promotion import as_tensor, result_type
 from devfw.lowering.table import lowers
 
@@ -93,13 +93,12 @@ def scalar_tensor(value: Scalar, dtype: DType | None = None, *_: object) -> Node
 @aten("arange.start_step")
 def arange(start: Scalar, end: Scalar, step: Scalar = 1, dtype: DType | None = None, *_: object) -> Node:
     dtype = result_type(start, end, step, 0) if dtype is None else dtype
-    if dtype == INT64 and result_type(start, end, step) not in FLOATS:
-        count = len(range(int(start), int(end), int(step)))
-    else:
-        count = math.ceil((end - start) / step)
-    if dtype not in FLOATS:
-        start, step = int(start), int(step)
-    return ops.constant(start + step * positions(count), dtype)
+    is_whole = result_type(start, end, step) not in FLOATS
+    count = math.ceil(max(-((start - end) // step), 0) if is_whole and dtype == INT64 else (end - start) / step)
+    require(count >= 0, "the step leads away from the end")
+    if dtype not in FLOATS and not is_whole:
+        start, step = math.trunc(start), math.trunc(step)
+    return ops.table((count,), dtype, progression, start, step, count)
 
 
 @aten("arange.start")
@@ -117,9 +116,12 @@ def linspace(start: Scalar, end: Scalar, steps: int, dtype: DType | None = None,
     dtype = FLOAT32 if dtype is None else dtype
     if dtype not in FLOATS:
         start, end = int(start), int(end)
+    return ops.table((steps,), dtype, _evenly_spaced, start, end, steps)
+
+
+def _evenly_spaced(start: Scalar, end: Scalar, steps: int) -> Array:
     index, step = positions(steps), (end - start) / max(steps - 1, 1)
-    values = np.where(index < max(steps // 2, 1), start + step * index, end - step * (steps - 1 - index))
-    return ops.constant(values, dtype)
+    return np.where(index < max(steps // 2, 1), start + step * index, end - step * (steps - 1 - index))
 
 
 def diagonal_number(rows: int, columns: int) -> Node:
@@ -132,11 +134,16 @@ def eye(rows: int, columns: int, dtype: DType | None = None, *_: object) -> Node
     return ops.cast(equal(diagonal_number(rows, columns), 0), FLOAT32 if dtype is None else dtype)
 
 
+def _clamped(diagonal: int) -> int:
+    """No matrix has a diagonal beyond int32."""
+    return max(min(diagonal, 2**31 - 1), -(2**31))
+
+
 @aten("tril")
 def tril(x: Node, diagonal: int = 0) -> Node:
-    return ops.where(diagonal_number(*x.shape[-2:]) <= max(min(diagonal, x.shape[-1]), -x.shape[-2]), x, 0)
+    return ops.where(diagonal_number(*x.shape[-2:]) <= _clamped(diagonal), x, 0)
 
 
 @aten("triu")
 def triu(x: Node, diagonal: int = 0) -> Node:
-    return ops.where(diagonal_number(*x.shape[-2:]) >= max(min(diagonal, x.shape[-1]), -x.shape[-2]), x, 0)
+    return ops.where(diagonal_number(*x.shape[-2:]) >= _clamped(diagonal), x, 0)

@@ -11,6 +11,7 @@ from devfw.lowering.deferred import BRANCH, CHUNKS, Deferred
 from devfw.lowering.table import lowers
 from devfw.program import Argument, Block, Ref, walk
 from devfw.program.builder import Builder
+from devfw.sizes import varies
 
 UNROLLED = "unrolled:"  # Before the name of a loop, it has the loop unrolled whatever its length.
 _LONGEST_UNROLLED = 128  # Compiling takes time for each step, and so does a trip to the host for each chunk.
@@ -25,9 +26,9 @@ class Lowered(Protocol):
     def __call__(self, *parameters: Operand, copies: int = 1) -> list[Any]: ...
 
 
-def is_short(length: object) -> bool:
-    """Whether a loop of this many turns is worth unrolling. A size that varies is no `int`."""
-    return isinstance(length, int) and length <= _LONGEST_UNROLLED
+def is_short(length: int) -> bool:
+    """Whether a loop of this many turns is worth unrolling."""
+    return not varies(length) and length <= _LONGEST_UNROLLED
 
 
 def _one_branch(builder: Builder, _op: str, predicate: Argument, if_true: Block, if_false: Block) -> Sequence[Ref]:

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from devfw.ir import Node, ops
+from devfw.ir.dtypes import Array
 from devfw.ir.node import Scalar
 from devfw.lowering.aten.common import Ints, aten, positions, require
 from devfw.lowering.aten.promotion import result_type
-from devfw.lowering.aten.views import take, unsqueeze
+from devfw.lowering.aten.views import take_by, unsqueeze
 
 
 @aten("cat", "concat", "concatenate")
@@ -40,6 +41,13 @@ def constant_pad(x: Node, widths: Ints, value: Scalar = 0) -> Node:
     return ops.pad(x, pairs, value)
 
 
+def _padded_positions(mode: str, size: int, before: int, after: int) -> Array:
+    source = positions(size + before + after) - before
+    if mode == "reflect":
+        return np.asarray(size - 1 - np.abs(size - 1 - np.abs(source)))
+    return source % size if mode == "circular" else np.clip(source, 0, size - 1)
+
+
 @aten("pad")
 def pad(x: Node, widths: Ints, mode: str = "constant", value: float | None = None) -> Node:
     if mode == "constant":
@@ -50,13 +58,11 @@ def pad(x: Node, widths: Ints, mode: str = "constant", value: float | None = Non
             x = ops.narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
             before, after = max(before, 0), max(after, 0)
         size = x.shape[axis]
-        source = positions(size + before + after) - before
-        if mode == "reflect":
-            require(max(before, after) < size, f"the padding {list(widths)} is too wide to reflect {x}")
-            source = size - 1 - np.abs(size - 1 - np.abs(source))
-        else:
-            source = source % size if mode == "circular" else np.clip(source, 0, size - 1)
-        x = take(x, axis, source) if before or after else x
+        require(
+            mode != "reflect" or max(before, after) < size, f"the padding {list(widths)} is too wide to reflect {x}"
+        )
+        if before or after:
+            x = take_by(x, axis, [size + before + after], _padded_positions, mode, size, before, after)
     return x
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from devfw.ir import Node, ops
-from devfw.ir.dtypes import INT64, Array
+from devfw.ir.dtypes import INT32, INT64, Array
 from devfw.lowering.aten.common import Ints, along, aten, iota, per_axis, positions, require
 from devfw.lowering.aten.reductions import mean
-from devfw.lowering.aten.views import flatten, take
+from devfw.lowering.aten.views import flatten, take_by
+from devfw.sizes import always, apply
 
 
 def _channels_last(x: Node, rank: int) -> Node:
@@ -61,44 +62,67 @@ def _average_pool(
     sums = ops.pool(
         image, "sum", window, stride, _padding_pairs(image, window, stride, padding, dense, ceil_mode), dense
     )
-    counts: Array = np.array(1)
-    for axis in range(rank):
-        starts = positions(sums.shape[1 + axis]) * stride[axis] - padding[axis]
-        margin = padding[axis] if count_padding else 0
-        covered = np.minimum(starts + window[axis], image.shape[1 + axis] + margin) - np.maximum(starts, -margin)
-        counts = counts[..., None] * (covered[:1] if covered.min() == covered.max() else covered)
-    averages = sums / (divisor or ops.constant(counts[..., None], sums.dtype))
-    return _channels_first(ops.cast(averages, x.dtype), x)
+    counts: Node | int = divisor or 1
+    for axis in range(0 if divisor else rank):
+        count, size, margin = sums.shape[1 + axis], image.shape[1 + axis], padding[axis] if count_padding else 0
+        if margin == padding[axis] and not ceil_mode:
+            counts = counts * window[axis]
+        else:
+            geometry = (count, size, window[axis], stride[axis], padding[axis], margin)
+            counts = counts * along(ops.table((count,), sums.dtype, _covered, *geometry), 1 + axis, sums.ndim)
+    return _channels_first(ops.cast(sums / counts, x.dtype), x)
 
 
-def _adaptive_windows(size: int, count: int) -> tuple[Array, Array]:
-    """The positions in each window, with the last repeated to make all as long, and each window's true length."""
-    starts, ends = positions(count) * size // count, -(-(positions(count) + 1) * size // count)
-    lengths = ends - starts
-    return np.minimum(starts[:, None] + positions(lengths.max(initial=1)), ends[:, None] - 1), lengths
+def _covered(count: int, size: int, window: int, stride: int, padding: int, margin: int) -> Array:
+    """How much of each window lies on the image, or within `margin` of it."""
+    starts = positions(count) * stride - padding
+    return np.minimum(starts + window, size + margin) - np.maximum(starts, -margin)
+
+
+def _adaptive_lengths(size: int, count: int) -> Array:
+    return -(-(positions(count) + 1) * size // count) - positions(count) * size // count
+
+
+def _longest_window(size: int, count: int) -> int:
+    return int(_adaptive_lengths(size, count).max(initial=1))
+
+
+def _adaptive_places(size: int, count: int) -> Array:
+    """The positions in each window, with the last repeated to make all as long."""
+    steps = np.minimum(positions(_longest_window(size, count)), _adaptive_lengths(size, count)[:, None] - 1)
+    places: Array = (positions(count) * size // count)[:, None] + steps
+    return places
+
+
+def _adaptive_windows(x: Node, axis: int, count: int) -> Node:
+    """One axis as two: the window, and the place in it."""
+    size = x.shape[axis]
+    return take_by(x, axis, (count, apply(_longest_window, size, count)), _adaptive_places, size, count)
 
 
 def _regular_window(x: Node, counts: Ints) -> list[int] | None:
     """The window of a plain pool that does the same, if there is one."""
     pairs = list(zip(x.shape[-len(counts) :], counts, strict=True))
     return (
-        [size // count for size, count in pairs] if all(count and size % count == 0 for size, count in pairs) else None
+        [size // count for size, count in pairs]
+        if all(count and always(size % count, 0) for size, count in pairs)
+        else None
     )
 
 
 def _adaptive_average_pool(rank: int, x: Node, counts: Ints) -> Node:
     counts = per_axis(counts, rank)
-    if set(counts) == {1}:
+    if all(count == 1 for count in counts):
         return mean(x, range(-rank, 0), keep=True)
     if window := _regular_window(x, counts):
         return _average_pool(rank, x, window, window, (0,))
     result = ops.widen(x)
     for axis, count in enumerate(counts, x.ndim - rank):
-        places, lengths = _adaptive_windows(x.shape[axis], count)
-        trailing = (1,) * (x.ndim - axis - 1)
-        counted = ops.constant((positions(places.shape[1]) < lengths[:, None]).reshape(places.shape + trailing))
-        sums = ops.reduce(ops.where(counted, take(result, axis, places), 0), "sum", [axis + 1])
-        result = sums / along(ops.constant(lengths, sums.dtype), axis, x.ndim)
+        windows = _adaptive_windows(result, axis, count)
+        lengths = ops.table((count,), INT32, _adaptive_lengths, x.shape[axis], count)
+        counted = along(iota(windows.shape[axis + 1]), axis + 1, windows.ndim) < along(lengths, axis, windows.ndim)
+        sums = ops.reduce(ops.where(counted, windows, 0), "sum", [axis + 1])
+        result = sums / along(ops.cast(lengths, sums.dtype), axis, x.ndim)
     return ops.cast(result, x.dtype)
 
 
@@ -108,7 +132,7 @@ def _adaptive_max_pool(rank: int, x: Node, counts: Ints) -> tuple[Node, Node]:
         return _max_pool(rank, x, window, window, (0,), (1,))
     pixels = ops.reshape(iota(math.prod(x.shape[-rank:])), x.shape[-rank:])
     for axis in reversed(range(rank)):
-        pixels = take(pixels, axis, _adaptive_windows(pixels.shape[axis], counts[axis])[0])
+        pixels = _adaptive_windows(pixels, axis, counts[axis])
     pixels = flatten(ops.permute(pixels, (*range(0, 2 * rank, 2), *range(1, 2 * rank, 2))), rank)
     patches = ops.gather(flatten(x, -rank), pixels, -1)
     best = ops.reduce(patches, "argmax", [-1], keep=True)

@@ -29,7 +29,7 @@ def result_type(*operands: Operand) -> DType:
     ranked = [
         (_category(x.dtype), 2 if x.ndim else 1, x.dtype)
         if isinstance(x, Node)
-        else (_category(_NUMBER_TYPES[type(x)]), 0, _NUMBER_TYPES[type(x)])
+        else (_category(_NUMBER_TYPES[x.__class__]), 0, _NUMBER_TYPES[x.__class__])
         for x in operands
     ]
     top = max(entry[:2] for entry in ranked)

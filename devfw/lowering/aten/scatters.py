@@ -17,14 +17,16 @@ from devfw.lowering.aten.common import (
     axis_of,
     equal,
     iota,
-    positions,
+    progression,
     replaced,
+    require,
     truth,
 )
 from devfw.lowering.aten.creation import copy
 from devfw.lowering.aten.indexing import MASK_TYPES, Selection, cut_to, spread, wrapped
 from devfw.lowering.aten.promotion import as_tensor, for_arithmetic
 from devfw.lowering.aten.views import diagonal, flatten, sliced_range, strided_positions, unsqueeze
+from devfw.sizes import always
 
 _COMBINE = {
     None: "replace",
@@ -160,17 +162,18 @@ def slice_scatter(
     x: Node, source: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Node:
     axis = axis_of(x, dim)
-    taken = sliced_range(x.shape[axis], start, end, step)
-    if len(taken) == x.shape[axis]:
+    first, count = sliced_range(x.shape[axis], start, end, step)
+    if always(count, x.shape[axis]):
         return copy(x, source)
-    index = ops.constant(taken.start + min(step, x.shape[axis]) * positions(len(taken)), INT32)
+    index = ops.table((count,), INT32, progression, first, step if count > 1 else 1, count)
     return put_rows(x, axis, index, source, unique=True)
 
 
 @aten("select_scatter")
 def select_scatter(x: Node, source: Node, dim: int, index: int) -> Node:
     axis = axis_of(x, dim)
-    start = range(x.shape[axis])[index]
+    require(-x.shape[axis] <= index < x.shape[axis], "the index is outside the axis")
+    start = index + x.shape[axis] if index < 0 else index
     return slice_scatter(x, unsqueeze(source, axis), axis, start, start + 1)
 
 

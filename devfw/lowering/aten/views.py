@@ -3,11 +3,12 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from devfw.ir import Node, ops
-from devfw.ir.dtypes import INT32, INT64
+from devfw.ir.dtypes import INT32, INT64, Array
 from devfw.lowering.aten.common import (
     Ints,
     along,
@@ -21,8 +22,23 @@ from devfw.lowering.aten.common import (
     require,
     select,
 )
+from devfw.sizes import always, now, varies
 
-aten("view", "reshape", "_unsafe_view")(ops.reshape)
+
+def _in_terms_of(x: Node, shape: Ints) -> list[int]:
+    """A model may work out a size of `x` in a way of its own. Using the expression that `x` has lets the two cancel."""
+    others = [size for size in x.shape if varies(size) and not any(always(size, wanted) for wanted in shape)]
+
+    def aligned(size: int) -> int:
+        is_foreign = varies(size) and not any(always(size, own) for own in x.shape)
+        return next((own for own in others if is_foreign and now(own) == now(size) and own == size), size)
+
+    return list(map(aligned, shape))
+
+
+@aten("view", "reshape", "_unsafe_view")
+def view(x: Node, shape: Ints) -> Node:
+    return ops.reshape(x, _in_terms_of(x, shape) if varies(x.size) else shape)
 
 
 @aten("view_as", "reshape_as")
@@ -96,15 +112,22 @@ def repeat_interleave(x: Node, count: int, dim: int | None = None, *_: object) -
     return repeat_each(x, axis_of(x, dim or 0), count)
 
 
-def sliced_range(size: int, start: int | None, end: int | None, step: int) -> range:
+def sliced_range(size: int, start: int | None, end: int | None, step: int) -> tuple[int, int]:
+    """The first entry that a slice takes, and how many."""
     require(step > 0, "the step of a slice must be positive")
-    return range(size)[start:end:step]
+
+    def clamped(bound: int) -> int:
+        if bound < 0:
+            return bound + size if bound + size >= 0 else 0
+        return bound if bound <= size else size
+
+    first, stop = clamped(0 if start is None else start), size if end is None else clamped(end)
+    return first, (stop - first + step - 1) // step if stop > first else 0
 
 
 @aten("slice.Tensor")
 def slice_axis(x: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Node:
-    taken = sliced_range(x.shape[dim], start, end, step)
-    return ops.strided_slice(x, dim, taken.start, len(taken), step)
+    return ops.strided_slice(x, dim, *sliced_range(x.shape[dim], start, end, step), step)
 
 
 @aten("narrow")
@@ -150,13 +173,22 @@ def take(x: Node, axis: int, indices: np.ndarray[tuple[int, ...], np.dtype[np.in
     return ops.gather(x, ops.constant(indices, INT32 if x.shape[axis] < 2**31 else INT64), axis)
 
 
+def take_by(x: Node, axis: int, shape: Ints, indices: Callable[..., Array], *arguments: object) -> Node:
+    """The same for `indices(*arguments)`, which has `shape`, where the arguments may be sizes that vary."""
+    return ops.gather(x, ops.table(shape, INT32 if x.shape[axis] < 2**31 else INT64, indices, *arguments), axis)
+
+
+def _rolled(size: int, shift: int) -> Array:
+    return (positions(size) - shift) % size
+
+
 @aten("roll")
 def roll(x: Node, shifts: Ints, dims: Ints = ()) -> Node:
     if not dims:
         return ops.reshape(roll(flatten(x), shifts, [0]), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
         if x.size > 1 and shift % x.shape[dim]:
-            x = take(x, dim, (positions(x.shape[dim]) - shift) % x.shape[dim])
+            x = take_by(x, dim, [x.shape[dim]], _rolled, x.shape[dim], shift)
     return x
 
 

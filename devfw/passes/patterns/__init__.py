@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 
 from devfw.ir import Graph, Node, ops
 from devfw.passes.patterns import attention, embeddings, limits, rotary, rows
+from devfw.sizes import optional
 
 NAMES = ("softmax", "norm", "attention", "limits", "rotary", "embeddings")
 
@@ -23,7 +24,7 @@ def recognize(graph: Graph, skipped: Collection[str] = ()) -> Graph:
         rotary.half_turn,
         embeddings.packed_rows,
     )
-    patterns = [pattern for name, pattern in zip(NAMES, every, strict=True) if name not in skipped]
+    patterns = [optional(pattern) for name, pattern in zip(NAMES, every, strict=True) if name not in skipped]
 
     def rule(old: Node, inputs: tuple[Node, ...]) -> Node:
         node = ops.rebuild(old, inputs)

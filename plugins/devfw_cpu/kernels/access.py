@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from devfw.ir.dtypes import BOOL, FLOATS
-from devfw.kit import Expr, Place, Write, places, walk
+from devfw.kit import Expr, Place, Write, always, places, walk
 from devfw_cpu.codegen import pointwise
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.values import Index, Pointer, Value, join
@@ -61,7 +61,7 @@ def locate(code: Step, place: Place, at: Cursor) -> tuple[list[Pointer], bool]:
         if other != axis:
             start = moved(code, start, at.coordinates[other], dims)
     dims, position = axes[axis], at.coordinates[axis]
-    if len(dims) > 1 and dims[-1][0] % at.lanes:
+    if len(dims) > 1 and not always(dims[-1][0] % at.lanes, 0):
         return [moved(code, start, position + lane, dims) for lane in range(at.lanes)], False
     pointers, stride = [moved(code, start, position, dims)], dims[-1][1] if dims else 0
     if stride in (0, 1):

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from devfw.ir import Constant, dtypes
 from devfw.ir.dtypes import Array
-from devfw.kit import ceil_div
+from devfw.kit import always, ceil_div, varies
 from devfw_cpu.codegen.function import Variable
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels.access import Cursor, digits, evaluate, finish
 from devfw_cpu.kernels.step import Build, Span
-from devfw_cpu.kernels.windows import Axis, axes_of, image_of, taps_inside
+from devfw_cpu.kernels.windows import Axis, axes_of, image_of, padded_image, taps_inside
 from devfw_cpu.memory import CACHE_LINE, Empty
 
 _MOST_PIXELS = 8
@@ -36,6 +36,8 @@ def applies(build: Build) -> bool:
 
 def _stretches(axis: Axis, pixels: int) -> list[tuple[int, int, frozenset[int]]]:
     """The first and last start of each stretch of tiles, and the inputs of its tiles that are padding."""
+    if not axis.is_padded:
+        return [(0, axis.outputs - pixels, frozenset())]
     offsets = {pixel * axis.stride + tap * axis.dilation for pixel in range(pixels) for tap in range(axis.taps)}
     reach = max(offsets)
 
@@ -49,15 +51,24 @@ def _stretches(axis: Axis, pixels: int) -> list[tuple[int, int, frozenset[int]]]
     return [(group[0], group[-1], skipped) for skipped, group in groups]
 
 
+def _pixels_a_tile(width: int) -> int:
+    if varies(width):
+        return next(pixels for pixels in (_MOST_PIXELS, 4, 2, 1) if width >= pixels)
+    return ceil_div(width, ceil_div(width, _MOST_PIXELS))
+
+
 class _Depthwise:
     def __init__(self, build: Build) -> None:
-        self._build, self._image = build, image_of(build)
-        self._code, node = build.step(), build.anchor
+        self._build, node, axes = build, build.anchor, axes_of(build.anchor)
+        # Which taps miss the image is written into the code, so a width that varies needs its zeros in memory.
+        is_copied = varies(axes[-1]) and axes[-1].is_padded
+        self._image, axes = padded_image(build, axes) if is_copied else (image_of(build), axes)
+        self._code = build.step()
         self._code.fixed_strides = True
-        *self._outer, self._last = axes_of(node)
+        *self._outer, self._last = axes
         self._grid = (math.prod(node.shape[:-2]), *node.shape[-2:])
         self._lanes = self._code.lanes_for(self._grid[2], node.dtype)
-        self._pixels = ceil_div(self._last.outputs, ceil_div(self._last.outputs, _MOST_PIXELS))
+        self._pixels = _pixels_a_tile(self._last.outputs)
         place = build.kernel.operands[1].plain
         fixed = place is not None and isinstance(node.inputs[1], Constant)
         self._weights = self._code.packed(place.buffer, TapsFirst(), node.dtype) if place and fixed else None
@@ -68,7 +79,7 @@ class _Depthwise:
         lines, channels = code.divide(sizes, self._build.blocks(sizes, cost, unit=2 * code.isa.lanes(node.dtype)))
         with code.loop(*lines) as line:
             for first, last, skipped in _stretches(self._last, self._pixels):
-                if first == last:
+                if always(first, last):
                     self._tiles(line, code.size(first), channels, skipped)
                     continue
                 final = code.size(last)
@@ -85,7 +96,7 @@ class _Depthwise:
             with taps_inside(code, self._outer, outputs) as (number, sources):
                 row = corner
                 for source, stride in zip(sources, image.strides[1:], strict=False):
-                    row += source * stride
+                    row += source * code.stride(stride)
                 self._prefetch_next_tile(row, channel)
                 self._add_row(sums, row + channel, number, channel, skipped)
             for pixel, total in enumerate(sums):

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from devfw.ir import Constant
 from devfw.ir.dtypes import UINT8, DType
-from devfw.kit import ceil_div
+from devfw.kit import apply, ceil_div, now, varies
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value, concatenate
 from devfw_cpu.host import Machine
 from devfw_cpu.kernels import decoding
@@ -59,7 +60,25 @@ def _weights_stay(sizes: Sizes, dtype: DType, machine: Machine) -> bool:
 
 
 def choose_blocks(sizes: Sizes, form: Format, machine: Machine, products: int = 1) -> Blocks:
-    """The blocks of a task, which may stand for several `products` of that size."""
+    """The blocks of a task, which may stand for several `products` of that size. They follow the sizes that vary."""
+    if not varies(sizes):
+        return _best_blocks(sizes, form, machine, products)
+    rows, taps, depth, columns = (apply(_block_rule(form, machine, products), axis, *sizes) for axis in range(4))
+    if not varies((sizes.taps, sizes.depth)):
+        taps, depth = now(taps), now(depth)
+    return Blocks(rows, taps, depth, columns)
+
+
+@cache
+def _block_rule(form: Format, machine: Machine, products: int) -> Callable[..., int]:
+    def block(axis: int, *sizes: int) -> int:
+        return _best_blocks(Sizes(*sizes), form, machine, products)[axis]
+
+    return block
+
+
+@lru_cache(1024)
+def _best_blocks(sizes: Sizes, form: Format, machine: Machine, products: int) -> Blocks:
     itemsize, width, tile = form.dtype.itemsize, machine.isa.panel_width(form.dtype), machine.isa.tile_rows
     depth = _even_block(sizes.depth, DEEPEST_BLOCK, form.group)
     taps = _even_block(sizes.taps, DEEPEST_BLOCK // sizes.depth)
@@ -138,7 +157,7 @@ def write_sums(build: Build, sums: Pointer, stride: Index, block: Sequence[Span]
 def panel_routine(code: Step, dtype: DType, columns: int, column: Value) -> Value:
     """The microkernel for the panel that starts at `column`. The last may need fewer vectors."""
     isa, width = code.isa, code.isa.panel_width(dtype)
-    last = ceil_div((columns - 1) % width + 1, isa.lanes(dtype))
+    last = int(ceil_div((columns - 1) % width + 1, isa.lanes(dtype)))
     others = isa.tile_vectors if columns > width else last
     routines = [code.routine(microkernel(isa, dtype, vectors)) for vectors in (others, last)]
     return (column + width < code.size(columns)).select(*routines)

@@ -6,11 +6,11 @@ import operator
 from collections.abc import Sequence
 
 from devfw.ir.dtypes import FLOAT32, DType
-from devfw.kit import Expr, Layout, Place, Write, ceil_div, places
+from devfw.kit import Expr, Layout, Place, Write, always, ceil_div, now, places, varies
 from devfw_cpu.codegen.pointwise import OPS
 from devfw_cpu.codegen.values import transpose
 from devfw_cpu.kernels.access import Cursor, evaluate, evaluate_all, finish, is_cheap, store, touched
-from devfw_cpu.kernels.step import TASK_ELEMENTS, Build
+from devfw_cpu.kernels.step import TASK_ELEMENTS, Build, lanes_dividing
 from devfw_cpu.memory import round_up
 
 _TRANSPOSED_RUN = 128  # A strided walk touches this many cache lines before it comes back to the first.
@@ -21,15 +21,25 @@ def _grid(size: int, layouts: Sequence[Layout]) -> tuple[int, int, int]:
     """Three axes, such that every layout has a single stride on each of the last two."""
     runs = (itertools.accumulate((count for count, _ in layout.dims[:0:-1]), operator.mul) for layout in layouts)
     cuts = {size, *itertools.chain.from_iterable(runs)} - {1}
-    inner = math.gcd(*cuts) or 1
-    plane = math.gcd(*(cuts - {inner})) or inner
-    return size // plane, plane // inner, inner
+    inner = _common_divisor(cuts)
+    middle = _common_divisor({cut // inner for cut in cuts} - {1})
+    return size // inner // middle, middle, inner
+
+
+def _common_divisor(numbers: set[int]) -> int:
+    """The greatest. If some vary: the least of them, or else a power of two, that divides them all at any size."""
+    if not varies(list(numbers)):
+        return math.gcd(*numbers) or 1
+    least = min(numbers, key=now)
+    if all(now(number) % now(least) == 0 and always(number % least, 0) for number in numbers):
+        return least
+    return min(lanes_dividing(number, 1 << 20) for number in numbers)
 
 
 def _is_transposition(shape: tuple[int, int, int], writes: Sequence[Write]) -> bool:
     """Whether the one write runs along the last axis, and what it reads along the axis before."""
     (place, value), *others = writes
-    if others or min(shape[1:]) < _SQUARE or math.prod(shape) < TASK_ELEMENTS or not is_cheap(writes):
+    if others or any(size < _SQUARE for size in shape[1:]) or math.prod(shape) < TASK_ELEMENTS or not is_cheap(writes):
         return False
     written, *read = (each.layout.split(shape) for each in (place, *places([value])))
     if not written or written[2][0][1] != 1:
@@ -102,7 +112,7 @@ def generate_scatter(build: Build) -> None:
     if place.buffer.role == "state":
         _check_indices(build, indices, shape, node.shape[axis])
     code = build.step()
-    lanes = math.gcd(target[2], code.isa.lanes(node.dtype)) if _is_uniform(indices, shape) else 1
+    lanes = lanes_dividing(target[2], code.isa.lanes(node.dtype)) if _is_uniform(indices, shape) else 1
     outer_span, inner_span = code.divide(shape[::2], build.blocks(shape[::2], cost=count, unit=16))
     with (
         code.loop(*outer_span) as outer,

@@ -78,5 +78,5 @@ def _multiply_few_rows(build: Build, sizes: gemm.Sizes, form: Format, weights: g
     sums, panels = code.scratch(FLOAT32, sizes.rows * block), (columns.stop - columns.start + (width - 1)) // width
     first = batch.start * code.size(ceil_div(sizes.columns, width)) + columns.start // width
     stored = weights(code) + first * code.size(chunks * form.chunk_bytes)
-    code.call(code.routine(decoding.multiplier(form, sizes.rows)), left, code.size(chunks), stored, panels, sums)
+    code.call(code.routine(decoding.multiplier(form, int(sizes.rows))), left, code.size(chunks), stored, panels, sums)
     gemm.write_sums(build, sums, panels * width, (batch, Span(0, code.size(sizes.rows)), columns), sizes, at)

@@ -8,13 +8,13 @@ import numpy as np
 
 from devfw.ir import Scalar
 from devfw.ir.dtypes import FLOAT64, FLOATS, INT64, DType
-from devfw.kit import Expr, places
+from devfw.kit import Expr, always, now, places
 from devfw_cpu.codegen import elementary
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.pointwise import OPS
 from devfw_cpu.codegen.values import Index, Value
 from devfw_cpu.kernels.access import Cursor, evaluate, finish
-from devfw_cpu.kernels.step import Build, Span
+from devfw_cpu.kernels.step import Build, Span, lanes_dividing
 from devfw_cpu.memory import CACHE_LINE
 
 COMBINE = {"sum": OPS["add"], "prod": OPS["mul"], "max": OPS["maximum"], "min": OPS["minimum"]}
@@ -40,7 +40,7 @@ def exact_type(kind: str, dtype: DType) -> DType:
 
 def _neighbouring_rows(operand: Expr, rows: int, length: int) -> int:
     """How many rows lie side by side in memory, as those of a channels-last image's mean do. At least 1."""
-    main = max(places([operand]), key=lambda place: place.buffer.size, default=None)
+    main = max(places([operand]), key=lambda place: now(place.buffer.size), default=None)
     axes = main.layout.split((rows, length)) if main else None
     return axes[0][-1][0] if axes and axes[0] and axes[0][-1][1] == 1 else 1
 
@@ -59,7 +59,7 @@ class Rows:
         self.lanes = self.code.lanes_for(width if self._across else self.length, self.dtype)
         if self._across and self.length > _RUN:
             # Each step down a row leaps through memory, so it should use whole cache lines.
-            self.lanes = max(self.lanes, math.gcd(width, 2 * CACHE_LINE // self.dtype.itemsize))
+            self.lanes = max(self.lanes, lanes_dividing(width, 2 * CACHE_LINE // self.dtype.itemsize))
         self._step = 1 if self._across else self.lanes
         self._row: tuple[Index, Index] = (0, 0)
 
@@ -113,7 +113,7 @@ class Rows:
             run = code.variable(code.constant(neutral, run_type, self.lanes))
             with self.elements(Span(start, (start + _RUN * self._step).at_most(length))) as (count, position):
                 value = element(count, position)
-                if self.length % self._step and kind in ("sum", "prod"):
+                if not always(self.length % self._step, 0) and kind in ("sum", "prod"):
                     value = (self.positions(position) >= count).select(value, neutral)
                 run.value = combine(run.value, convert(value, run_type))
             total.value = combine(total.value, convert(run.value, wide))

@@ -16,7 +16,7 @@ import numpy as np
 
 from devfw.ir import Constant, Node, Scalar
 from devfw.ir.dtypes import INT64, UINT8, Array, DType
-from devfw.kit import Buffer, IndexCheck, Kernel, ceil_div
+from devfw.kit import Buffer, IndexCheck, Kernel, always, apply, ceil_div, varies
 from devfw_cpu.codegen.function import Function
 from devfw_cpu.codegen.jit import Routine
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
@@ -81,13 +81,19 @@ class Build:
 
     def blocks(self, sizes: Sequence[int], cost: int = 1, unit: int = 1) -> list[int]:
         """The sizes of tasks over a grid whose cells each cost `cost` elements. The last is a multiple of `unit`."""
-        threads = self.machine.threads
-        wanted = min(math.prod(sizes) * cost // TASK_ELEMENTS, threads * TASKS_PER_THREAD if threads > 1 else 1)
-        blocks = []
-        for size in sizes:
-            blocks.append(ceil_div(size, max(wanted, 1)))
-            wanted = ceil_div(wanted, size)
+        blocks = [apply(_block, axis, self.machine.threads, cost, *sizes) for axis in range(len(sizes))]
         return [*blocks[:-1], round_up(blocks[-1], unit)]
+
+
+def _block(axis: int, threads: int, cost: int, *sizes: int) -> int:
+    wanted = min(math.prod(sizes) * cost // TASK_ELEMENTS, threads * TASKS_PER_THREAD if threads > 1 else 1)
+    for size in sizes[:axis]:
+        wanted = ceil_div(wanted, size)
+    return ceil_div(sizes[axis], max(wanted, 1))
+
+
+def _bits(value: Scalar, dtype: str) -> int:
+    return int.from_bytes(np.array(value, dtype).tobytes(), "little", signed=True)
 
 
 class Step(Function):
@@ -114,11 +120,11 @@ class Step(Function):
 
     def stride(self, count: int) -> Index:
         """Like `size`, but equal numbers are one value, so that layouts share their arithmetic."""
-        return count if count in (0, 1) or self.fixed_strides else self._parameter(count, INT64, count)
+        is_fixed = not varies(count) and (count in (0, 1) or self.fixed_strides)
+        return count if is_fixed else self._parameter(count, INT64, count)
 
     def number(self, value: Scalar, dtype: DType, key: Hashable = None) -> Value:
-        bits = int.from_bytes(np.array(value, dtype).tobytes(), "little", signed=True)
-        return self._parameter(bits, dtype, key)
+        return self._parameter(apply(_bits, value, dtype.char), dtype, key)
 
     def pointer(self, buffer: Buffer, offset: int = 0) -> Pointer:
         address = Address(self._build.buffers.index(buffer), offset * buffer.dtype.itemsize, None)
@@ -170,8 +176,16 @@ class Step(Function):
         of the loop's body for the remainder, and nothing is ever read or written beyond the end.
         """
         with self.loop(*span, lanes) as count:
-            yield count, count.at_most(self.size(size - lanes)) if size % lanes else count
+            yield count, count if always(size % lanes, 0) else count.at_most(self.size(size - lanes))
 
     def lanes_for(self, size: int, dtype: DType) -> int:
         """The widest vector that fits in an axis."""
-        return min(self.isa.lanes(dtype), 1 << size.bit_length() - 1)
+        most = self.isa.lanes(dtype)
+        return most if size >= most else int(1 << size.bit_length() - 1)
+
+
+def lanes_dividing(size: int, most: int) -> int:
+    """The widest vector of which an axis is sure to hold a whole number. `most` is a power of two."""
+    while not always(size % most, 0):
+        most //= 2
+    return most

@@ -14,7 +14,7 @@ import numpy as np
 
 from devfw.ir import Constant, dtypes
 from devfw.ir.dtypes import FLOAT32, Array
-from devfw.kit import ceil_div
+from devfw.kit import bucket, ceil_div
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
 from devfw_cpu.isa import Isa
 from devfw_cpu.kernels import gemm
@@ -78,7 +78,7 @@ def tile_size(build: Build) -> int | None:
         return None
     for tile in (4, 2):
         tiles = math.prod(ceil_div(size, tile) for size in node.shape[1:3])
-        if tiles >= _FEWEST_TILES and min(node.shape[1:3]) >= tile:
+        if tiles >= _FEWEST_TILES and all(size >= tile for size in node.shape[1:3]):
             return tile
     return None
 
@@ -132,7 +132,7 @@ class _Winograd:
         self._half_done = self._code.scratch(FLOAT32, (self._side**2 + self._tile) * self._lanes)
 
     def _choose_blocks(self) -> tuple[int, int]:
-        machine, tiles = self._build.machine, math.prod(self._grid)
+        machine, tiles = self._build.machine, bucket(math.prod(self._grid))
         fitting = machine.l2_bytes // 2 // (self._side**2 * self._channels * 4)
         most = min(max(fitting, 3 * machine.isa.tile_rows), tiles)
 

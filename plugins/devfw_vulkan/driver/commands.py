@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,16 @@ def either(*stages: Stage) -> Stage:
     return (sum(stage[0] for stage in stages), sum(stage[1] for stage in stages), sum(stage[2] for stage in stages))
 
 
+@functools.cache
+def _memory_barrier(writes: int, accesses: int) -> Any:
+    return ffi.new("VkMemoryBarrier*", [vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER, NULL, writes, accesses])
+
+
+def words(values: Sequence[int]) -> Any:
+    """Push constants, which may be changed in place."""
+    return ffi.new("uint32_t[]", values)
+
+
 class Commands:
     """One command buffer. It is open for recording until `end`."""
 
@@ -44,9 +55,7 @@ class Commands:
         return self
 
     def barrier(self, before: Stage, after: Stage) -> None:
-        memory = ffi.new(
-            "VkMemoryBarrier*", [vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER, NULL, before[1], after[1] | after[2]]
-        )
+        memory = _memory_barrier(before[1], after[1] | after[2])
         api.lib.vkCmdPipelineBarrier(self.handle, before[0], after[0], 0, 1, memory, 0, NULL, 0, NULL)
 
     def copy(self, source: Region, destination: Region) -> None:
@@ -54,10 +63,11 @@ class Commands:
             span = ffi.new("VkBufferCopy*", [source.offset, destination.offset, source.size])
             api.lib.vkCmdCopyBuffer(self.handle, source.allocation.buffer, destination.allocation.buffer, 1, span)
 
-    def dispatch(self, pipeline: Any, layout: Any, words: Sequence[int], groups: int) -> None:
+    def dispatch(self, pipeline: Any, layout: Any, constants: Any, groups: int) -> None:
         api.lib.vkCmdBindPipeline(self.handle, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline)
-        values = ffi.new("uint32_t[]", words)
-        api.lib.vkCmdPushConstants(self.handle, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * len(words), values)
+        api.lib.vkCmdPushConstants(
+            self.handle, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * len(constants), constants
+        )
         api.lib.vkCmdDispatch(self.handle, groups, 1, 1)
 
 
@@ -72,14 +82,25 @@ class Stream:
         self._pool, self._destroy_pool = device.child(self, "CommandPool", pool)
         self._fence, self._destroy_fence = device.child(self, "Fence", vk.VkFenceCreateInfo())
         self._fences = ffi.new("VkFence[]", [self._fence])
+        self._made: list[Commands] = []
+        self._unused: list[Commands] = []
         # A software device needs the core that polling would take.
         self._may_poll = self._polls = device.physical.attrs["device_type"] != "software"
 
+    def reset(self) -> None:
+        """Forget all that was recorded. The command buffers are given out again."""
+        api.call("vkResetCommandPool", self.device.handle, self._pool, 0)
+        self._unused = self._made[::-1]
+
     def commands(self) -> Commands:
+        if self._unused:
+            self._unused[-1].begin()
+            return self._unused.pop()
         info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
         handle = ffi.new("VkCommandBuffer*")
         api.call("vkAllocateCommandBuffers", self.device.handle, ffi.addressof(info), handle)
-        return Commands(self.device, handle[0])
+        self._made.append(Commands(self.device, handle[0]))
+        return self._made[-1]
 
     def run(self, batches: Sequence[Commands]) -> None:
         """Submit each batch on its own, and wait for the last. However this ends, the device is done with them."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from devfw.ir import Node
 from devfw.ir.dtypes import FLOAT16, FLOAT32, INT32
-from devfw.kit import Kernel, ceil_div
+from devfw.kit import Kernel, bucket, ceil_div
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
@@ -14,6 +14,8 @@ from devfw_vulkan.kernels import gemm
 from devfw_vulkan.launch import Launch, float_bits
 
 _MAX_SOFTWARE_LOOPS = 60_000  # Mesa ends an invocation's loops after 65,535 iterations in all.
+_SOFTWARE_KEYS = 1024  # So many stay within those loops, so fewer need no plan of their own.
+_LEAST_BUCKET = 32
 _MAX_SPLITS = 16
 _MAX_SPLIT_ROWS = 32  # More rows give parallelism of their own, and much to combine.
 
@@ -25,6 +27,10 @@ class Problem(NamedTuple):
     key_size: int
     value_size: int
     halves: bool
+
+    def bucketed(self) -> "Problem":
+        rows, keys = bucket(self.rows, _LEAST_BUCKET), bucket(self.keys, _LEAST_BUCKET)
+        return self._replace(heads=bucket(self.heads), rows=rows, keys=keys)
 
 
 class Tiling(NamedTuple):
@@ -53,7 +59,7 @@ class Tiling(NamedTuple):
 def _problem(node: Node) -> Problem:
     q, k, v = node.inputs[:3]
     rows = q.shape[1] // k.shape[1] * q.shape[2]
-    return Problem(k.shape[0] * k.shape[1], rows, k.shape[2], k.shape[3], v.shape[3], q.dtype == FLOAT16)
+    return Problem(k.shape[0] * k.shape[1], rows, k.shape[2], int(k.shape[3]), int(v.shape[3]), q.dtype == FLOAT16)
 
 
 def _fits(problem: Problem, tiling: Tiling, device: Capabilities) -> bool:
@@ -113,15 +119,18 @@ def _ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
 
 def fits(node: Node, device: Capabilities) -> bool:
     """False where the heads are too wide for shared memory."""
-    return bool(_ranked(_problem(node), device))
+    problem = _problem(node)
+    keys = bucket(problem.keys, _SOFTWARE_KEYS) if device.software else 1  # Nothing else that may vary has a say.
+    return bool(_ranked(problem._replace(heads=1, rows=1, keys=keys), device))
 
 
 def launches(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     node, device = kernel.anchor, chooser.device
     assert node is not None
     problem, extras = _problem(node), dict(zip(node.attrs["extras"], kernel.operands[3:], strict=True))
-    costs, cap = _ranked(problem, device), node.attrs["softcap"]
-    tiling = chooser.choose_by_cost(("attention", *problem), costs, lambda t: (problem[3:], t[:-1], t.splits > 1))
+    largest = problem.bucketed()
+    costs, cap = _ranked(largest, device), node.attrs["softcap"]
+    tiling = chooser.choose_by_cost(("attention", *largest), costs, lambda t: (problem[3:], t[:-1], t.splits > 1))
     whole_k, whole_v = problem.key_size % tiling.chunk == 0, problem.value_size % tiling.chunk == 0
     row_tiles, quads = ceil_div(problem.rows, tiling.rows), problem.value_size % 4 == 0
     launch = Launch(
@@ -147,7 +156,7 @@ def launches(kernel: Kernel, chooser: Chooser) -> list[Launch]:
         launch.sizes(cap_bits=float_bits(cap))
     if tiling.splits > 1:
         row_bytes = 4 * tiling.chunks(problem.value_size) * tiling.chunk + 16
-        launch.split(tiling.tiles(problem), tiling.splits, tiling.rows * row_bytes)
+        launch.split(tiling.tiles(largest), tiling.splits, tiling.rows * row_bytes)
     launch.fixed(key_size=problem.key_size, value_size=problem.value_size)
     launch.divisors(row_tiles=row_tiles)
     dtype = FLOAT16 if tiling.cooperative else FLOAT32

@@ -33,8 +33,10 @@ def _launch(
     kernel: Kernel, chooser: Chooser, problem: Problem, b: Expr | Packed, b_pitch: int, **constants: int
 ) -> Launch:
     device = chooser.device
-    costs = gemm_tiles.ranked(problem, device)
-    tiling = chooser.choose_by_cost(problem, costs, lambda tiling: (problem[2:], tiling[:-1], tiling.splits > 1))
+    largest = problem.bucketed()
+    costs = gemm_tiles.ranked(largest, device)
+    tiling = chooser.choose_by_cost(largest, costs, lambda tiling: (largest[2:], tiling[:-1], tiling.splits > 1))
+    tiling = tiling.with_splits(tiling.splits, problem) if tiling.splits > 1 else tiling
     tiles, (shared_chunks, passes) = tiling.tiles(problem), tiling.shared_memory(problem, device)
     whole_b, quads = b_pitch % problem.chunk == 0, problem.columns % 4 == 0
     launch = Launch(
@@ -56,7 +58,7 @@ def _launch(
     launch.sizes(rows=problem.rows, columns=problem.columns, depth=problem.depth, b_pitch=b_pitch)
     launch.divisors(tiles_m=ceil_div(problem.rows, tiling.tile_m), tiles_n=ceil_div(problem.columns, tiling.tile_n))
     if tiling.splits > 1:
-        launch.split(tiles, tiling.splits, 4 * tiling.tile_m * tiling.tile_n)
+        launch.split(tiling.tiles(largest), tiling.splits, 4 * tiling.tile_m * tiling.tile_n)
         launch.sizes(split_depth=tiling.steps(problem) * tiling.step_chunks * problem.chunk)
     dtype = FLOAT16 if problem.cooperative else FLOAT32
     expressions.read_chunk(launch, "read_a", kernel.operands[0], dtype, whole=not problem.gathered)

@@ -6,10 +6,11 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from devfw.kit import ceil_div
+from devfw.kit import bucket, ceil_div
 from devfw_vulkan.capabilities import Capabilities
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
+_LEAST_BUCKET = 32  # Smaller sizes take the same few tiles.
 _MAX_STEPS = 2048  # Mesa ends an invocation's loops after 65,535 iterations in all.
 
 # The tilings that won among some 40 of each kind, on ResNet, MobileNet, ViT and BERT at batch 1 to 16. Few tilings mean
@@ -87,6 +88,10 @@ class Problem(NamedTuple):
     def chunk(self) -> int:
         return 8 if self.cooperative else 4
 
+    def bucketed(self) -> Problem:
+        rows, columns, depth = (bucket(size, _LEAST_BUCKET) for size in (self.rows, self.columns, self.depth))
+        return self._replace(batch=bucket(self.batch), rows=rows, columns=columns, depth=depth)
+
 
 class Tiling(NamedTuple):
     """See the constants of the same names in shaders/gemm.comp."""
@@ -108,6 +113,11 @@ class Tiling(NamedTuple):
     def steps(self, problem: Problem) -> int:
         """Of each workgroup."""
         return ceil_div(ceil_div(problem.depth, self.step_chunks * problem.chunk), self.splits)
+
+    def with_splits(self, most: int, problem: Problem) -> Tiling:
+        """As many as give every workgroup some work."""
+        whole = self._replace(splits=1).steps(problem)
+        return self._replace(splits=int(ceil_div(whole, ceil_div(whole, most))))
 
     def shared_memory(self, problem: Problem, device: Capabilities) -> tuple[int, int]:
         """The chunks that it takes, and the passes in which the sums then leave."""
@@ -165,6 +175,6 @@ def ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
         least = ceil_div(whole, _MAX_STEPS) if device.splits or device.software else 1
         more = [count for count in _SPLITS if least < count <= 3 * device.units / tiles] if device.splits else []
         for count in (least, *more):
-            split = tiling._replace(splits=ceil_div(whole, ceil_div(whole, count)))  # Every workgroup gets work.
+            split = tiling.with_splits(count, problem)
             options[split] = estimate(problem, split, device)
     return dict(sorted(options.items(), key=lambda option: option[1]))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from devfw.ir import Node
 from devfw.ir.dtypes import FLOAT32, INT64, DType
-from devfw.kit import Kernel, ceil_div, places
+from devfw.kit import Kernel, always, bucket, ceil_div, now, places
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
@@ -53,7 +53,7 @@ def _rows(kernel: Kernel) -> tuple[Node, int, int]:
 
 def _is_interleaved(kernel: Kernel) -> bool:
     """Whether a step along a row is a jump in the largest buffer that is read."""
-    main = max(places(kernel.operands), key=lambda place: place.buffer.size, default=None)
+    main = max(places(kernel.operands), key=lambda place: now(place.buffer.size), default=None)
     return main is not None and len(main.layout.dims) > 1 and abs(main.layout.dims[-1][1]) > 1
 
 
@@ -61,7 +61,7 @@ def reduce(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     (node, rows, length), device, interleaved = _rows(kernel), chooser.device, _is_interleaved(kernel)
     kind, operand = node.attrs["kind"], kernel.operands[0]
     is_plain = node.dtype == FLOAT32 and not interleaved  # Not a search for a position.
-    quads = is_plain and length % 4 == 0 and length >= _QUADS_FROM and is_vectorized(operand)
+    quads = is_plain and always(length % 4, 0) and length >= _QUADS_FROM and is_vectorized(operand)
     length //= 4 if quads else 1
     # Eight neighbouring rows make a whole memory sector. Few lanes do where there are rows enough to fill the device.
     threads = min(device.threads, 512 if interleaved and rows < 64 * device.units else 256)
@@ -95,7 +95,7 @@ def sort(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     runs = [_FIRST_RUN]
     while runs[-1] < length:
         runs.append(2 * runs[-1])
-    entries = [scratch(SORT_ENTRY_BYTES * kernel.size) for _ in runs[1:]]
+    entries = [scratch(SORT_ENTRY_BYTES * kernel.size) for _ in range(2)]
     launches = []
     for index, run in enumerate(runs):
         constants = {"FIRST": index == 0, "LAST": run == runs[-1], "DESCENDING": node.attrs["descending"]}
@@ -103,19 +103,19 @@ def sort(kernel: Kernel, chooser: Chooser) -> list[Launch]:
         launch.sizes(items=kernel.size, row_length=length, run=run)
         launch.rereads = kernel.size * (run.bit_length() if index else run)
         if index:
-            launch.addresses(source=entries[index - 1])
+            launch.addresses(source=entries[(index - 1) % 2])
         if run != runs[-1]:
-            launch.addresses(destination=entries[index])
+            launch.addresses(destination=entries[index % 2])
         launches.append(launch)
     return launches
 
 
-def _loads_per_row(length: int) -> int:
-    return length // 4 if length % 4 == 0 else length
+def _load_width(length: int) -> int:
+    return 4 if always(length % 4, 0) else 1
 
 
 def fits_in_registers(length: int, device: Capabilities) -> bool:
-    return _loads_per_row(length) <= min(device.threads, 512) * _MAX_LOADS
+    return length // _load_width(length) <= min(device.threads, 512) * _MAX_LOADS
 
 
 def _normalize_teams(rows: int, loads: int, device: Capabilities) -> list[Teams]:
@@ -132,15 +132,16 @@ def _normalize_teams(rows: int, loads: int, device: Capabilities) -> list[Teams]
 
 def normalize(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     node, rows, length = _rows(kernel)
-    loads = _loads_per_row(length)
-    teams = chooser.choose((node.op, rows, length), _normalize_teams(rows, loads, chooser.device))
+    width = _load_width(length)
+    loads = bucket(length // width)
+    teams = chooser.choose((node.op, rows, length), _normalize_teams(bucket(rows, 1024), loads, chooser.device))
     kind = int(node.attrs["log"]) if node.op == "softmax" else 2 if node.attrs["center"] else 3
-    constants = {"KIND": kind, "LANES": teams.lanes, "LOADS": ceil_div(loads, teams.lanes), "WIDTH": length // loads}
+    constants = {"KIND": kind, "LANES": teams.lanes, "LOADS": ceil_div(loads, teams.lanes), "WIDTH": width}
     launch = Launch(
         "normalize", chooser.device, ceil_div(rows * teams.lanes, teams.threads), teams.threads, **constants
     )
     launch.sizes(rows=rows, row_length=length, epsilon_bits=float_bits(node.attrs.get("eps", 0.0)))
-    expressions.read_quad(launch, "read_x", kernel.operands[0], length // loads)
-    expressions.write_quad(launch, "write", kernel.writes, length // loads)
+    expressions.read_quad(launch, "read_x", kernel.operands[0], width)
+    expressions.write_quad(launch, "write", kernel.writes, width)
     launch.detail = str(teams)
     return [launch]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOAT32
-from devfw.kit import Kernel, Layout, ceil_div, reindex
+from devfw.kit import Kernel, Layout, bucket, ceil_div, reindex
 from devfw_vulkan import expressions
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.kernels import rows
@@ -51,7 +51,7 @@ def depthwise(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
     ):
         return None
     # Sharing loads between pixels pays once there are invocations to spare.
-    spare = 1 if device.software else max(1, kernel.size // 4 // (device.units * 512))
+    spare = 1 if device.software else max(1, bucket(kernel.size, 1 << 16) // 4 // (device.units * 512))
     options = [Run(128, pixels, count) for pixels in widths for count in dict.fromkeys((1, height))]
     options.sort(key=lambda run: (run.pixels > spare, -run.pixels if run.pixels <= spare else run.pixels))
     run = chooser.choose((kind, node.shape, height, width, stride, node.inputs[0].dtype.name), options)
