@@ -36,6 +36,13 @@ class Convolutions(nn.Sequential):
         super().__init__(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 5, (1, 3), padding=1))
 
 
+class Padded(nn.Sequential):
+    """padding of a channels-last image"""
+
+    def __init__(self):
+        super().__init__(nn.Conv2d(3, 4, 1), nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(4, 2, 3))
+
+
 class Transposed(nn.Module):
     """a constant that is not contiguous"""
 
@@ -78,6 +85,7 @@ def cases():
         "indices_vulkan": ([(0, 4), (0, 6)], Indices, one((4, 4)), {}),
         "convolutions_vulkan": ([(0, 4)], Convolutions, image, {}),
         "convolutions_xnnpack": ([(0, 4)], Convolutions, image, int8),
+        "padded_xnnpack": ([(0, 4)], Padded, image, {}),
         "channelslast_portable": (
             [(0, 4)],
             ChannelsLast,

@@ -60,7 +60,7 @@ class _Lifter:
                 self._enter(value, item(self._args, value.argument, "argument"))
         for position, (tag, table, bounds) in enumerate(self._graph.nodes):
             builder.start(f"{label}, XNNPACK node {position}")
-            kind, fields = KINDS[tag], Fields(table, builder, self._read)
+            kind, fields = KINDS[tag], Fields(table, builder, self._read, self._by_id)
             for slot, result in kind.lift(fields).items():
                 if kind.only_moves and {self._grids.get(x) for x in fields.operands} == {self._value(table, slot).grid}:
                     self._note_grid(result, self._value(table, slot))

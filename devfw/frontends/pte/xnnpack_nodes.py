@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from devfw.errors import ProgramError, Unsupported
 from devfw.frontends.pte.builder import Builder
+from devfw.frontends.pte.xnnpack_values import Value
 from devfw.program import Argument
 from devfw.program.binary import Table
 
@@ -29,8 +30,10 @@ Results: TypeAlias = dict[int, Argument]  # By the slot that names the value wri
 class Fields:
     """The fields of one node, by slot."""
 
-    def __init__(self, table: Table, builder: Builder, read: Callable[[int], Argument]) -> None:
-        self.table, self.builder, self._read = table, builder, read
+    def __init__(
+        self, table: Table, builder: Builder, read: Callable[[int], Argument], declared: Callable[[int], Value]
+    ) -> None:
+        self.table, self.builder, self._read, self._declared = table, builder, read, declared
         self.operands: list[Argument] = []
 
     def number(self, slot: int) -> int:
@@ -38,6 +41,9 @@ class Fields:
 
     def pair(self, slot: int) -> tuple[int, int]:
         return self.number(slot), self.number(slot + 1)
+
+    def dims(self, slot: int) -> tuple[int, ...]:
+        return self._declared(self.number(slot)).dims
 
     def tensor(self, slot: int) -> Argument:
         self.operands.append(self._read(self.number(slot)))
@@ -195,7 +201,11 @@ def _slice(node: Fields) -> Results:
 
 def _pad(node: Fields) -> Results:
     x = node.tensor(3)
-    widths = tuple(width for pair in reversed(_per_axis(node, x, 0)) for width in pair)
+    pairs = _per_axis(node, x, 0)
+    growth = [after - before for before, after in zip(node.dims(3), node.dims(4), strict=False)]
+    if len(pairs) == 4 and growth != list(map(sum, pairs)):  # Before release 0.6, they are always in ATen's order.
+        pairs = [pairs[axis] for axis in _TO_CHANNELS_LAST]
+    widths = tuple(width for pair in reversed(pairs) for width in pair)
     return {4: node.builder.call("aten.constant_pad_nd.default", x, widths, node.table.real(2, "f"))}
 
 
