@@ -101,6 +101,7 @@ CASES = {
     ),
     "repeat_interleave": (lambda x, n: (x.repeat_interleave(n, 0), torch.repeat_interleave(n.int())), COUNTS),
     "bincount": (lambda x, n: (n.bincount(), n.bincount(x[:, 0], 3), n[n > 1].bincount()), COUNTS),
+    "one_hot": (lambda x, n: (F.one_hot(n), F.one_hot(n, 7).nonzero()), COUNTS),
     "item": (sized_by_item, COUNTS),
     "item as a factor": (lambda x: F.relu(x) * x.max().item() + (x > 0).sum().item(), SIGNS[:2]),
     "tolist": (split_by_tolist, COUNTS),
