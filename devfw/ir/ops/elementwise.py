@@ -18,11 +18,16 @@ def _apply(op: str, operands: list[Node], dtype: DType) -> Node:
     return expand(make(op, operands, broadcast_shapes(*(x.shape for x in operands)), dtype), shape)
 
 
+def _holds(wide: DType, narrow: DType) -> bool:
+    """Whether a cast to `wide` loses nothing, so that the next cast may start from `narrow`."""
+    return wide == dtypes.widened(narrow) or (wide == dtypes.FLOAT64 and narrow in dtypes.FLOATS)
+
+
 def cast(x: Node, dtype: DType) -> Node:
     """Floats round to nearest even, or truncate to an integer; integers wrap; any value but zero is true."""
     dtype = np.dtype(dtype)
     inner = origin(x)
-    if dtype != x.dtype and inner.op == "cast" and dtypes.widened(inner.inputs[0].dtype) == x.dtype:
+    if dtype != x.dtype and inner.op == "cast" and _holds(x.dtype, inner.inputs[0].dtype):
         x = inner.inputs[0]
     return x if dtype == x.dtype else _apply("cast", [x], dtype)
 
