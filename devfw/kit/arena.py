@@ -23,9 +23,10 @@ class Arena:
         self._levels, self._alignment, self._page, self._lasting = levels, alignment, page, lasting
         self._used = [[buffer for kernel in level for buffer in _temporaries(kernel)] for level in levels]
         self._buffers = list(dict.fromkeys([*lasting, *(buffer for level in self._used for buffer in level)]))
-        self._needs = reader([buffer.nbytes for buffer in self._buffers])
+        self._varying = [buffer for buffer in self._buffers if varies(buffer.size)]
+        self._needs = reader([buffer.nbytes for buffer in self._varying])
         self._room: dict[Hashable, int] = {}
-        self._buffers_room: list[int] | None = None
+        self._varying_room: list[int] | None = None
         self.offsets: dict[Hashable, int] = {}
         self.size = 0
 
@@ -35,8 +36,8 @@ class Arena:
         `scratch` has the bytes of any further buffers that a kernel needs while it runs, known by (kernel, index).
         """
         extra = {(kernel, at): need for kernel, needs in (scratch or {}).items() for at, need in enumerate(needs)}
-        room, is_first = self._room, self._buffers_room is None
-        if not (is_first or any(map(operator.gt, self._needs(), self._buffers_room or ()))) and all(
+        room, is_first = self._room, self._varying_room is None
+        if not (is_first or any(map(operator.gt, self._needs(), self._varying_room or ()))) and all(
             now(need) <= room.get(key, -1) for key, need in extra.items()
         ):
             return False
@@ -48,13 +49,13 @@ class Arena:
                 )
             spare = now(need) // _SPARE if varies(need) and not is_first else 0
             room[key] = max(room.get(key, 0), now(need), min(now(need) + spare, self._page))
-        self._buffers_room = [room[buffer] for buffer in self._buffers]
+        self._varying_room = [room[buffer] for buffer in self._varying]
         self._place()
         return True
 
     def forget(self) -> None:
         """Let the next `fit` take no more than it needs, as after memory has run out."""
-        self._room, self._buffers_room = {}, None
+        self._room, self._varying_room = {}, None
 
     def _place(self) -> None:
         blocks = {key: Buffer("temporary", UINT8, nbytes) for key, nbytes in self._room.items()}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import NamedTuple, ParamSpec, TypeVar
 
@@ -45,24 +44,23 @@ class Guards:
         self._settle()
 
     def _settle(self) -> None:
-        """Merge what was noted of each expression, and make the test quick."""
+        """Make one expression of them all. Layers that are alike get the same one, which is then worked out once."""
         bounds: dict[str, range] = {}
-        others: dict[tuple[str, _AllBut], None] = {}
+        tests: dict[str, None] = {}
         self._log = list(dict.fromkeys(self._log))
         for text, allowed, _ in self._log:
             if isinstance(allowed, range):
                 known = bounds.get(text, allowed)
                 bounds[text] = range(max(known.start, allowed.start), min(known.stop, allowed.stop))
             else:
-                others[text, allowed] = None
-        tests: list[tuple[str, Container[object]]] = [*bounds.items(), *others]
-        self._allowed = [allowed for _, allowed in tests]
-        self._read = tuple if self.symbols is None else self.symbols.reader([text for text, _ in tests])
+                tests[f"{text} != {allowed.value}"] = None
+        narrowest_first = sorted(bounds.items(), key=lambda entry: entry[1].stop - entry[1].start)
+        self._test = " and ".join([*(f"{x.start} <= {text} < {x.stop}" for text, x in narrowest_first), *tests])
 
     def hold(self) -> bool:
         """Whether the present sizes meet them all."""
         try:
-            return all(map(operator.contains, self._allowed, self._read()))
+            return self.symbols is None or self.symbols[self._test or "True"]  # type: ignore[no-any-return]
         except _NO_VALUE:
             return False
 

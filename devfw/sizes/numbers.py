@@ -247,6 +247,13 @@ class Size(Number):
 _VARYING = (Size, Number)
 
 
+def _literal(value: object) -> str:
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, int | float | str | None):
+        raise TypeError(f"an expression cannot hold {value!r}")
+    return repr(value)
+
+
 def apply(function: Callable[..., Any], *numbers: Any) -> Any:
     """`function(*numbers)`, as an expression if any of them varies. A truth value comes plain, with its guard.
 
@@ -255,8 +262,7 @@ def apply(function: Callable[..., Any], *numbers: Any) -> Any:
     symbols = next((number.symbols for number in numbers if type(number) in _VARYING), None)
     if symbols is None:
         return function(*numbers)
-    arguments = (repr(number.item() if isinstance(number, np.generic) else number) for number in numbers)
-    text = f"{name_of(function)}({', '.join(arguments)})"
+    text = f"{name_of(function)}({', '.join(map(_literal, numbers))})"
     name = symbols.define(text)
     value = symbols[name]
     if isinstance(value, bool):

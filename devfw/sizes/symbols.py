@@ -11,7 +11,7 @@ from typing import Any
 
 from devfw.sizes.polynomials import Terms
 
-# Expressions are made of numbers, symbols, operators and these names alone. No text from a file gets into one.
+# Expressions are made of literals, symbols, operators and these names alone, so no file can put code into one.
 _NAMESPACE: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
 _NO_GLOBALS: dict[str, Any] = {"__builtins__": {}}
 _naming = threading.Lock()

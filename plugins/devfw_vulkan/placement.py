@@ -86,7 +86,7 @@ class Placement:
     def boxed(self, buffer: Buffer, memory: Working) -> Region:
         """Where the host finds an input or an output."""
         pages, arena = (memory.inbox, self._inbox) if buffer.role == "input" else (memory.outbox, self._outbox)
-        return pages.part(arena.offsets[buffer], now(buffer.nbytes))
+        return pages.part(arena.offsets[buffer], _nbytes(buffer))
 
     def region(self, buffer: Buffer, memory: Working) -> Region:
         """Where the shaders find one of the schedule's buffers, or a weight."""
@@ -96,7 +96,7 @@ class Placement:
             return self.state[buffer].region
         if buffer.role == "input" and self.is_direct:
             return self.boxed(buffer, memory)
-        return memory.device.part(self._arena.offsets[buffer], now(buffer.nbytes))
+        return memory.device.part(self._arena.offsets[buffer], _nbytes(buffer))
 
     def scratch(self, kernel: Kernel, index: int, memory: Working) -> Region:
         return memory.device.part(self._arena.offsets[kernel, index], 0)
@@ -139,6 +139,10 @@ class Placement:
         """Working memory, weights and state go with their last user."""
         for holder in (self._spaces, self._weights, self.state):
             holder.clear()
+
+
+def _nbytes(buffer: Buffer) -> int:
+    return int(now(buffer.size)) * buffer.dtype.itemsize
 
 
 def _zeros(buffer: Buffer) -> Callable[[], Array]:

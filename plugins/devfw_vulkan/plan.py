@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from devfw import Device, DeviceTensor, Store, kit
 from devfw.ir import Graph, Node
 from devfw.ir.dtypes import Array
-from devfw.kit import Buffer, Schedule
+from devfw.kit import Buffer, Kernel, Schedule
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.context import Context, refuse_if_forked
 from devfw_vulkan.driver.commands import COPY, HOST, SHADER, Commands, Stream, either
@@ -23,7 +24,10 @@ from devfw_vulkan.steps import Step, steps_of
 from devfw_vulkan.tensors import Pool, VulkanTensor
 
 Tensor = Array | DeviceTensor
+Choice = tuple[Dispatch, ...]
 Copies = list[tuple[Region, Region]]
+
+_KEPT_ARRANGEMENTS = 256
 
 
 class Job(NamedTuple):
@@ -39,7 +43,11 @@ class Job(NamedTuple):
 class Plan:
     def __init__(self, job: Job, chooser: Chooser, *, persist: bool = True) -> None:
         self.job, self.chooser, self._device, self._persist = job, chooser, job.context.device, persist
-        self._variants = {kernel: kit.Variants[list[Dispatch]]() for kernel in job.scheduled.kernels}
+        self._variants = [
+            (kit.Variants[Choice](), partial(self._dispatches, kernel)) for kernel in job.scheduled.kernels
+        ]
+        # For each choice of all the kernels' variants that has come up: the stages, and the scratch space.
+        self._arrangements: dict[tuple[Choice, ...], tuple[list[list[Dispatch]], dict[Kernel, list[int]]]] = {}
         self._placement = Placement(self._device, chooser.device, job.scheduled, job.store)
         self._pools: dict[int, Pool] = {}
         self._serials: object = None  # Of the memory that the commands and the host's views are for.
@@ -49,7 +57,7 @@ class Plan:
             self.recorder = Recorder(job.context, chooser.device, self._placement)
             self._closing.callback(self.recorder.close)
             self._placement.place_state(job.graph, job.name)
-            self._choose_kernels(chooser)
+            self._choose_kernels()
             self._record(self._placement.take())
             self._fault = self.recorder.fault_flag.bytes.view(np.uint32)
             self._clear_fault()
@@ -62,21 +70,27 @@ class Plan:
 
     def resize(self) -> None:
         refuse_if_forked()
-        self._choose_kernels(self.chooser.later())
+        self._choose_kernels()
         self._record(self._placement.take())
 
-    def _choose_kernels(self, chooser: Chooser) -> None:
+    def _dispatches(self, kernel: Kernel) -> Choice:
+        return Dispatch.of(steps_of(kernel, self.chooser.later() if self._arrangements else self.chooser))
+
+    def _choose_kernels(self) -> None:
         self._serials = None
-        chosen = {
-            kernel: variants.get(lambda kernel=kernel: Dispatch.of(steps_of(kernel, chooser)))  # type: ignore[misc]
-            for kernel, variants in self._variants.items()
-        }
-        if new := [dispatch for dispatches in chosen.values() for dispatch in dispatches if dispatch.pipeline is None]:
-            self.recorder.admit(new, persist=self._persist)
-        self.recorder.stages = kit.stages(self.job.scheduled.levels, chosen.__getitem__)
-        self._placement.fit(
-            {kernel: [x.size for x in first.scratch] for kernel, (first, *_) in chosen.items() if first.scratch}
-        )
+        chosen = tuple([variants.get(make) for variants, make in self._variants])
+        if chosen not in self._arrangements:
+            of_kernel = dict(zip(self.job.scheduled.kernels, chosen, strict=True))
+            if new := [dispatch for dispatches in chosen for dispatch in dispatches if dispatch.pipeline is None]:
+                self.recorder.admit(new, persist=self._persist)
+            if len(self._arrangements) > _KEPT_ARRANGEMENTS:
+                self._arrangements.clear()
+            scratch = {
+                kernel: [x.size for x in first.scratch] for kernel, (first, *_) in of_kernel.items() if first.scratch
+            }
+            self._arrangements[chosen] = kit.stages(self.job.scheduled.levels, of_kernel.__getitem__), scratch
+        self.recorder.stages, scratch = self._arrangements[chosen]
+        self._placement.fit(scratch)
 
     def _record(self, memory: Working) -> None:
         """Record a call from the host's arrays to the host's arrays."""
@@ -195,7 +209,7 @@ class Plan:
 
     def _release(self) -> None:
         self._inputs, self._outputs = [], []
-        for holder in (self._pools, self._variants):
+        for holder in (self._pools, self._variants, self._arrangements):
             holder.clear()
         self._placement.release()
 

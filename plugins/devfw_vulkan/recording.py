@@ -41,10 +41,10 @@ class Dispatch:
         self.version: object = None  # Of the memory that the addresses among `words` are for.
 
     @staticmethod
-    def of(steps: Sequence[Step]) -> list[Dispatch]:
+    def of(steps: Sequence[Step]) -> tuple[Dispatch, ...]:
         """For the steps of one kernel, which share its scratch space."""
         scratch = [buffer for step in steps for buffer in step.launch.buffers if isinstance(buffer, Scratch)]
-        return [Dispatch(step, list(dict.fromkeys(scratch))) for step in steps]
+        return tuple(Dispatch(step, list(dict.fromkeys(scratch))) for step in steps)
 
 
 class Recorder:
@@ -81,7 +81,7 @@ class Recorder:
                     dispatch.pushed, dispatch.version = dispatch.words, version
                 words = dispatch.words
                 dispatch.groups, *values = dispatch.numbers()
-                for position, value in zip(dispatch.varying, values, strict=True):
+                for position, value in zip(dispatch.varying, values, strict=False):
                     words[position] = value & _WORD
                 if len(dispatch.step.launch.words) > room - 2:
                     spilled.append(dispatch)
@@ -118,6 +118,10 @@ class Recorder:
     def add(self, dispatch: Dispatch, stream: Stream, batches: list[Commands], spent: float) -> float:
         """Record `dispatch`, in new batches as the last fills. Takes and gives the work `spent` in the last batch."""
         groups, work, pushed = dispatch.groups, dispatch.group_work, dispatch.pushed
+        if groups <= self._limits.workgroups and spent + work * groups <= self._budget:  # As nearly always.
+            pushed[0] = 0
+            batches[-1].dispatch(dispatch.pipeline, self._context.pipelines.layout, pushed, groups)
+            return spent + work * groups
         size = min(self._limits.workgroups, math.ceil(groups / math.ceil(work * groups / self._budget)))
         for first in range(0, groups, size):
             count, pushed[0] = min(size, groups - first), first

@@ -1,6 +1,7 @@
-"""Resizing images, one axis after the other, by gathers with constant positions and weights."""
+"""Resizing images, one axis after the other, by gathers whose positions and weights are tables."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,9 +9,10 @@ import numpy as np
 
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOAT32, FLOATS, Array, DType
-from devfw.lowering.aten.common import Ints, along, aten, clip, positions
+from devfw.lowering.aten.common import Ints, aten, clip, positions
 from devfw.lowering.aten.promotion import floating, for_arithmetic
-from devfw.lowering.aten.views import repeat_each, take
+from devfw.lowering.aten.views import repeat_each, take_by
+from devfw.sizes import always, apply, varies
 
 Values = TypeVar("Values", Node, Array)
 # From (input size, output size, step between outputs, align_corners): positions and weights, each [outputs, taps].
@@ -79,59 +81,101 @@ def _antialiased(radius: int, size: int, count: int, step: Any, _align_corners: 
     return places, weights / np.where(totals == 0, 1, totals)
 
 
+_FILTERS: dict[str, Filter] = {
+    "linear": _linear,
+    "cubic": _cubic,
+    "smooth linear": functools.partial(_antialiased, 1),
+    "smooth cubic": functools.partial(_antialiased, 2),
+}
 _MOST_FUSED_TAPS = 4  # Beyond this a reduction is cheaper than a sum written out.
 
 
-def _blend(x: Node, axis: int, places: Array, weights: Array) -> Node:
-    places = np.clip(places, 0, x.shape[axis] - 1)
-    if places.shape[1] > _MOST_FUSED_TAPS:
-        factors = ops.constant(weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1)), x.dtype)
-        return ops.reduce(take(x, axis, places) * factors, "sum", [axis + 1])
-    terms = [
-        take(x, axis, tap) * along(ops.constant(weight, x.dtype), axis, x.ndim)
-        for tap, weight in zip(places.T, weights.T, strict=True)
-    ]
+@functools.lru_cache(maxsize=32)
+def _taps(
+    kind: str, size: int, count: int, scale: float | None, align_corners: bool, dtype: str
+) -> tuple[Array, Array]:
+    step = _step(size, count, scale, align_corners, np.dtype(dtype))
+    places, weights = _FILTERS[kind](size, count, step, align_corners)
+    return np.clip(places, 0, size - 1), weights
+
+
+def _tap_count(*geometry: Any) -> int:
+    return int(_taps(*geometry)[0].shape[1])
+
+
+def _tap_table(part: int, tap: int | None, *geometry: Any) -> Array:
+    """The places or the weights, of one tap or of all."""
+    table = _taps(*geometry)[part]
+    return table if tap is None else table[:, tap]
+
+
+def _blend(x: Node, axis: int, kind: str, count: int, scale: float | None, align_corners: bool) -> Node:
+    geometry = (kind, x.shape[axis], count, scale, align_corners, x.dtype.name)
+
+    def term(tap: int | None, shape: Ints) -> Node:
+        weights = ops.table((*shape, *(1,) * (x.ndim - axis - 1)), x.dtype, _tap_table, 1, tap, *geometry)
+        return take_by(x, axis, shape, _tap_table, 0, tap, *geometry) * weights
+
+    if (taps := apply(_tap_count, *geometry)) > _MOST_FUSED_TAPS:
+        return ops.reduce(term(None, (count, taps)), "sum", [axis + 1])
+    terms = [term(tap, (count,)) for tap in range(taps)]
     return sum(terms[1:], terms[0])
 
 
-def _interpolate(taps: Filter, x: Node, sizes: Ints, align_corners: bool, *scales: float | None) -> Node:
+def _keeps_pixels(size: int, count: int, scale: float | None, align_corners: bool, dtype: str) -> bool:
+    return bool(size == count and _step(size, count, scale, align_corners, np.dtype(dtype)) == 1)
+
+
+def _interpolate(kind: str, x: Node, sizes: Ints, align_corners: bool, *scales: float | None) -> Node:
     result = for_arithmetic(x, floating(x.dtype))
     for axis in reversed(range(2, x.ndim)):
-        size, count = x.shape[axis], sizes[axis - 2]
-        step = _step(size, count, scales[axis - 2] if scales else None, align_corners, result.dtype)
-        if size != count or step != 1:
-            result = _blend(result, axis, *taps(size, count, step, align_corners))
+        count, scale = sizes[axis - 2], scales[axis - 2] if scales else None
+        if not apply(_keeps_pixels, x.shape[axis], count, scale, align_corners, result.dtype.name):
+            result = _blend(result, axis, kind, count, scale, align_corners)
             if x.dtype not in FLOATS:  # torch stores each pass in the image's type, which clips a cubic's overshoot.
                 result = ops.pointwise("floor", clip(result, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) + 0.5)
     return ops.cast(result, x.dtype)
 
 
+def _nearest_places(offset: float, size: int, count: int, scale: float | None) -> Array:
+    step = _step(size, count, scale, False, FLOAT32)
+    return np.minimum(((positions(count).astype(FLOAT32) + offset) * step).astype(int), size - 1)
+
+
+def _repeats_pixels(offset: float, size: int, count: int, scale: float | None) -> bool:
+    return np.array_equal(_nearest_places(offset, size, count, scale), positions(count) // (count // size))
+
+
 def _nearest(offset: float, x: Node, sizes: Ints, *scales: float | None) -> Node:
     for axis, count in enumerate(sizes, 2):
         size = x.shape[axis]
-        step = _step(size, count, scales[axis - 2] if scales else None, False, FLOAT32)
-        places = np.minimum(((positions(count).astype(FLOAT32) + offset) * step).astype(int), size - 1)
-        whole = count % size == 0 and np.array_equal(places, positions(count) // (count // size))
-        x = repeat_each(x, axis, count // size) if whole else take(x, axis, places)
+        geometry = (offset, size, count, scales[axis - 2] if scales else None)
+        whole = always(count % size, 0) and apply(_repeats_pixels, *geometry)
+        x = repeat_each(x, axis, count // size) if whole else take_by(x, axis, (count,), _nearest_places, *geometry)
     return x
+
+
+def _scaled(size: int, scale: float) -> int:
+    """A whole multiple stays a plain product, which a size that varies can be divided out of again."""
+    return size * int(scale) if not varies(scale) and scale == int(scale) else math.trunc(size * scale)
 
 
 def _by_size_or_scale(resize: Callable[..., Node], x: Node, sizes: Ints | None, *rest: Any) -> Node:
     """The `vec` overloads, whose last argument lists the scales."""
     *flags, scales = rest
-    sizes = sizes or [int(size * scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
+    sizes = sizes or [_scaled(size, scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
     return resize(x, sizes, *flags, *(scales or ()))
 
 
 _RESIZERS: dict[str, Callable[..., Node]] = {
     **{f"upsample_nearest{rank}d": functools.partial(_nearest, 0.0) for rank in (1, 2, 3)},
     **{f"_upsample_nearest_exact{rank}d": functools.partial(_nearest, 0.5) for rank in (1, 2, 3)},
-    "upsample_linear1d": functools.partial(_interpolate, _linear),
-    "upsample_bilinear2d": functools.partial(_interpolate, _linear),
-    "upsample_trilinear3d": functools.partial(_interpolate, _linear),
-    "upsample_bicubic2d": functools.partial(_interpolate, _cubic),
-    "_upsample_bilinear2d_aa": functools.partial(_interpolate, functools.partial(_antialiased, 1)),
-    "_upsample_bicubic2d_aa": functools.partial(_interpolate, functools.partial(_antialiased, 2)),
+    "upsample_linear1d": functools.partial(_interpolate, "linear"),
+    "upsample_bilinear2d": functools.partial(_interpolate, "linear"),
+    "upsample_trilinear3d": functools.partial(_interpolate, "linear"),
+    "upsample_bicubic2d": functools.partial(_interpolate, "cubic"),
+    "_upsample_bilinear2d_aa": functools.partial(_interpolate, "smooth linear"),
+    "_upsample_bicubic2d_aa": functools.partial(_interpolate, "smooth cubic"),
 }
 for _name, _resize in _RESIZERS.items():
     aten(_name)(_resize)
