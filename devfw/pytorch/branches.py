@@ -4,7 +4,9 @@ torch records a guard for each branch, but not for one that it can decide by ass
 """
 
 import contextlib
+import functools
 import inspect
+import itertools
 import os
 import sys
 import threading
@@ -19,16 +21,22 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from devfw.pytorch.functional import named_arguments
 
 _RELATIONS = {"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "gt": sympy.Gt, "ge": sympy.Ge}
+_EXTREMES = ("sym_max", "sym_min")
+_AT_LEAST = {kind: kind.__ge__ for kind in (torch.SymInt, torch.SymFloat)}
 _LIBRARIES = ("torch", "transformers", "devfw.language")
 # torch overlooks the frames of code from `exec` or `python -c`, and ascribes their guards to what called that code.
 _CALLERS = (os.path.join("modules", "module.py"), "_contextlib.py")
 _STRIDES = os.path.join("_prims_common", "__init__.py")  # Where torch asks whether a tensor is contiguous.
 
 
+@functools.cache
+def _home(package: str) -> str:
+    return os.path.dirname(str(sys.modules[package].__file__)) + os.sep
+
+
 def is_library(filename: str, names: Iterable[str] = _LIBRARIES) -> bool:
     """Whether this is code whose branches on sizes of 0 and 1 are shortcuts to the same values."""
-    homes = (os.path.dirname(str(sys.modules[name].__file__)) for name in names if name in sys.modules)
-    return any(filename.startswith(home + os.sep) for home in homes)
+    return filename.startswith(tuple(_home(name) for name in names if name in sys.modules))
 
 
 class Comparison(NamedTuple):
@@ -44,48 +52,64 @@ class Comparison(NamedTuple):
         return self.relation(*sides, evaluate=False)
 
 
+def _asker(frame: Any, name: str) -> str:
+    """The file that asked for the method `name`, through `frame`. `if size:` and `max(size, 1)` pass torch."""
+    outer, entry = frame, ""
+    while is_library(outer.f_code.co_filename, ["torch"]) and (name in _EXTREMES or outer is frame) and outer.f_back:
+        outer, entry = outer.f_back, outer.f_code.co_name
+    return str((outer if entry in ("__bool__", "_tensor_min_max", name) else frame).f_code.co_filename)
+
+
+def _decided(name: str, left: Any, right: Any, result: Any) -> Comparison | None:
+    """What torch took for granted in giving `result` for the method `name`, if anything."""
+    if name in _EXTREMES:
+        name, result = "ge", _AT_LEAST[type(left)](left, right)
+    if not isinstance(result, bool | torch.SymBool):
+        return None
+    relation = _RELATIONS[name]
+    if statically_known_true(torch.sym_not(result)):
+        return Comparison(type(relation(*sympy.symbols("a b")).negated), left, right)
+    return Comparison(relation, left, right) if statically_known_true(result) else None
+
+
 @contextlib.contextmanager
 def assumed_comparisons() -> Iterator[list[Comparison]]:
     """Collect the comparisons that the model makes meanwhile, and that torch decides without a guard."""
     found: list[Comparison] = []
     thread = threading.get_ident()
 
-    def watched(compare: Callable[..., Any], relation: Any) -> Callable[..., Any]:
+    def watched(compare: Callable[..., Any], name: str) -> Callable[..., Any]:
         def method(left: Any, right: Any) -> Any:
             result = compare(left, right)
-            caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-            if caller.f_code.co_name == "__bool__":  # `if size:`
-                caller = caller.f_back
-            is_ours = threading.get_ident() == thread and not is_library(caller.f_code.co_filename)
-            if is_ours and isinstance(result, bool | torch.SymBool):
-                if statically_known_true(result):
-                    found.append(Comparison(relation, left, right))
-                elif statically_known_true(torch.sym_not(result)):
-                    found.append(Comparison(type(relation(*sympy.symbols("a b")).negated), left, right))
+            caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+            is_ours = threading.get_ident() == thread and not is_library(_asker(caller, name))
+            if is_ours and (comparison := _decided(name, left, right, result)):
+                found.append(comparison)
             return result
 
         return method
 
     with contextlib.ExitStack() as stack:
-        for kind in (torch.SymInt, torch.SymFloat):
-            for name, relation in _RELATIONS.items():
-                method = watched(getattr(kind, f"__{name}__"), relation)
-                stack.enter_context(mock.patch.object(kind, f"__{name}__", method))
+        for kind, name in itertools.product(_AT_LEAST, (*_RELATIONS, *_EXTREMES)):
+            stack.enter_context(mock.patch.object(kind, f"__{name}__", watched(getattr(kind, f"__{name}__"), name)))
         yield found
 
 
 def implied_comparisons(graph: torch.fx.Graph) -> Iterator[Comparison]:
     """Ops whose result has another rank or size for a small axis. The code after them was traced for a large one."""
+    numbers = {str(value) for node in graph.nodes if isinstance(value := node.meta.get("val"), torch.SymInt)}
     for node in graph.nodes:
         if str(node.target).startswith(("aten.squeeze.", "aten.slice.Tensor")):
-            named, shape = named_arguments(node), node.args[0].meta["val"].shape
-            axes = named.get("dim", range(len(shape)))
+            shape = node.args[0].meta["val"].shape
+            axes = named_arguments(node).get("dim", range(len(shape)))
             for axis in ([axes] if isinstance(axes, int) else axes) if shape else ():
                 if "squeeze" in str(node.target):
                     if not statically_known_true(shape[axis] == 1):
                         yield Comparison(sympy.Ne, shape[axis], 1)
-                elif isinstance(size := node.meta["val"].shape[axis], int) and size == 2:
-                    yield Comparison(sympy.Ge, shape[axis], size)
+                elif str(size := node.meta["val"].shape[axis]) == "2":
+                    yield Comparison(sympy.Ge, shape[axis], 2)
+                elif str(size) in numbers and str(size) != str(shape[axis]):
+                    yield Comparison(sympy.Ge, size, 0)
 
 
 def holds(condition: sympy.Basic, sizes: int | Mapping[sympy.Symbol, int]) -> bool:
@@ -109,12 +133,12 @@ def guards(inputs: Iterable[Any]) -> tuple[list[sympy.Basic], list[sympy.Basic]]
             origin = "<string>"
         condition = guard.expr.xreplace(shapes.replacements)
         is_about_strides = origin.endswith(_STRIDES) and not isinstance(condition, sympy.Eq)
-        if not (is_library(origin, ["torch"]) and (is_about_strides or _only_excludes_one(condition))):
+        if not (is_library(origin, ["torch"]) and (is_about_strides or only_excludes_one(condition))):
             (others if is_library(origin) else own).append(condition)
     return own, others
 
 
-def _only_excludes_one(condition: sympy.Basic) -> bool:
+def only_excludes_one(condition: sympy.Basic) -> bool:
     """`size != 1`, or `stride * size != stride`. Lowerings work out strides and broadcasting for themselves."""
     if not isinstance(condition, sympy.Ne) or any("Mod" in type(side).__name__ for side in condition.args):
         return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import keyword
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from inspect import Parameter
@@ -98,7 +99,7 @@ class Example:
         """What the function, or a trace of it, gives and leaves in its inputs. Random numbers repeat."""
         copy = self.copy()
         args, kwargs = (copy.args, copy.kwargs) if traced else records.unpacked((copy.args, copy.kwargs))
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             try:
                 result = returnable((traced or self.function)(*args, **kwargs))
             except Exception:  # The user's code may raise anything.

@@ -69,7 +69,7 @@ def _traces(examples: Mapping[str, Example], state: State, shapes: Mapping[str, 
         traces = {name: trace_with_shapes(example, state, shapes[name]) for name, example in examples.items()}
         if not state.lend_more([trace.exported for trace in traces.values()]):
             break
-    state.check_lost(list(examples.values()))
+    state.check_lost(list(examples.values()), [path for trace in traces.values() for path in trace.notes.lost])
     for name, trace in traces.items():
         trace.declaration = declaration_of(trace, state)
         if trace.notes.changes_containers:

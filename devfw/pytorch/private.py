@@ -5,6 +5,7 @@ torch's compiler takes seconds to import, so each function brings in the part th
 
 import contextlib
 import logging
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -69,13 +70,24 @@ def data_errors() -> tuple[type[Exception], ...]:
 @contextlib.contextmanager
 def unlogged_failures() -> Iterator[None]:
     """torch logs a whole traceback for an op that fails in a trace, and then raises the error as well."""
-    with mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
+    with (
+        mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+        mock.patch.object(logging.getLogger("torch.fx.experimental.symbolic_shapes"), "disabled", True),
+    ):
         yield
 
 
 def pooling_of_any_size() -> contextlib.AbstractContextManager[Any]:
     """torch 2.11 branches on the remainder of a size by a pooling's stride, and so guards on that."""
     return mock.patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True)
+
+
+def saved_guards(exported: Any, arguments: Mapping[str, Any]) -> Iterator[Any]:
+    """The value of each guard for these traced arguments. A .pt2, which is trusted as code, has them only as Python."""
+    names = {"L": arguments, "math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min}
+    for source in exported._guards_code:
+        with contextlib.suppress(LookupError, AttributeError, NameError):  # It names an input in another way.
+            yield eval(source, names)
 
 
 def user_error() -> type[Exception]:
@@ -92,6 +104,8 @@ def sizes_of_one_stay_dynamic() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def traced_as(ops: Iterable[Any], function: Callable[..., Any]) -> Iterator[None]:
     """Let `function` stand in for the way in which tracing takes these composite ops apart."""
+    from torch._decomp import decomposition_table  # What gives a fake tensor its shape, when the op is kept whole.
+
     keys = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
     with contextlib.ExitStack() as stack:
         for op in ops:
@@ -100,6 +114,9 @@ def traced_as(ops: Iterable[Any], function: Callable[..., Any]) -> Iterator[None
             stack.callback(op.py_kernels.update, own)
             op.py_kernels.update(dict.fromkeys(own, function))
             op._dispatch_cache.clear()
+            if op in decomposition_table:
+                stack.callback(decomposition_table.update, {op: decomposition_table[op]})
+                decomposition_table[op] = function
         yield
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -60,6 +61,11 @@ def _takes(wide: Trace, example: Example, state: State) -> bool:
     return excused and _stands_for(wide, example, state)
 
 
+def _improves(wide: Trace, narrow: Trace, example: Example, state: State) -> bool:
+    """An axis must not grow at the cost of state that has its size."""
+    return set(wide.notes.lost) <= set(narrow.notes.lost) and _takes(wide, example, state)
+
+
 def _declared_ones(examples: Any, shapes: Any) -> list[Axis]:
     """The dynamic axes of size 1. What is malformed is passed over, for export to report."""
     ones: list[Axis] = []
@@ -95,7 +101,8 @@ def _trace_declared(example: Example, state: State, shapes: Any) -> Trace:
         return found
     if not _free_axes(narrow).issuperset(ones):  # Export lets that pass for an axis that has no name.
         with contextlib.suppress(Exception):
-            if _takes(found := trace(_widened(example, ones), state, shapes), example, state):
+            found = trace(_widened(example, ones), state, shapes)
+            if _improves(found, narrow, example, state):
                 return found
     return narrow
 
@@ -144,7 +151,7 @@ def _trace_auto(example: Example, state: State) -> Trace:
         if not free.issuperset(group):
             with contextlib.suppress(Exception):  # The model may raise anything for a size that it does not take.
                 found = _trace_large(_widened(example, ones & free.union(group)), state)
-                if _free_axes(found) >= free.union(group) and _takes(found, example, state):
+                if _free_axes(found) >= free.union(group) and _improves(found, best, example, state):
                     best = found
     return best
 
@@ -170,7 +177,7 @@ def _is_harmless(found: Trace, state: State, symbol: sympy.Symbol, size: int) ->
         return False
     free = [axis for axis in _free_axes(found) if _axes(small)[axis] > 1]
     integers = [position for position, value in enumerate(found.inputs) if isinstance(value, torch.SymInt)]
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         other = trace(small, state, _freeing(small, free, integers))
         return set(map(str, other.branches)) <= set(map(str, found.branches))
     return False

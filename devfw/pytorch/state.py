@@ -23,7 +23,8 @@ from devfw.pytorch.examples import Answer, Example, alike
 from devfw.pytorch.functional import identity, named_arguments
 from devfw.pytorch.private import pytree
 
-_CLOSED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "devfw"}  # Their objects hold no state of a model's.
+_CLOSED = {*sys.stdlib_module_names, "torch", "numpy", "devfw"}  # Their objects hold no state of a model's.
+_PLAIN = (torch.Tensor, torch.nn.Parameter)  # A subclass may have no storage of its own.
 _TURNS = 3  # A first call may fill a cache, so it takes two more to see whether anything goes on changing.
 
 
@@ -33,9 +34,10 @@ def _tables(value: Any) -> list[Any]:
         return [value]
     if isinstance(value, torch.nn.Module):
         return [vars(value), *private.tables_of(value)]
-    is_open = type(value).__module__.partition(".")[0] not in _CLOSED_PACKAGES and not isinstance(value, torch.Tensor)
-    has_table = isinstance(getattr(value, "__dict__", None), dict)
-    return [vars(value)] if has_table and (is_open or isinstance(value, types.SimpleNamespace)) else []
+    if isinstance(value, torch.Tensor | types.ModuleType) or not isinstance(getattr(value, "__dict__", None), dict):
+        return []
+    is_open = isinstance(value, types.SimpleNamespace) or type(value).__module__.partition(".")[0] not in _CLOSED
+    return [vars(value)] if is_open else []
 
 
 def _entries(table: Any) -> list[tuple[Any, Any]]:
@@ -86,8 +88,12 @@ class _Walk:
 def _root(function: Callable[..., Any]) -> Any:
     if not inspect.isfunction(function):
         return getattr(function, "__self__", function)
-    variables = inspect.getclosurevars(function)
-    return {name: value for name, value in {**variables.globals, **variables.nonlocals}.items() if _tables(value)}
+    code = function.__code__
+    variables = {name: function.__globals__.get(name) for name in code.co_names}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            variables[name] = cell.cell_contents
+    return {name: value for name, value in variables.items() if _tables(value)}
 
 
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
@@ -108,7 +114,9 @@ def _written_constants(exported: ExportedProgram) -> Iterator[torch.Tensor]:
     storages = {
         private.storage_id(node.meta["val"]): exported.constants[targets[node.name]]
         for node in exported.graph.find_nodes(op="placeholder")
-        if node.name in targets and node.meta["val"].layout == torch.strided
+        if node.name in targets
+        and type(exported.constants[targets[node.name]]) in _PLAIN
+        and node.meta["val"].layout == torch.strided
     }
     for graph in (module.graph for module in exported.graph_module.modules()) if storages else ():
         for node in (node for node in graph.nodes if isinstance(node.target, private.OpOverload)):
@@ -125,7 +133,6 @@ class State:
         self.lent: dict[str, torch.Tensor] = {}
         self._root = _root(function)
         self._assigned: dict[str, torch.Tensor] = {}
-        self._lost: dict[str, None] = {}  # The paths of the changes that no buffer can hold.
 
     @contextlib.contextmanager
     def _holding(self, values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -148,15 +155,20 @@ class State:
         with self._holding(self._copies()):
             return example.answer()
 
-    def traced(self, call: Callable[[], Any], lent: Mapping[str, torch.Tensor], buffers: Collection[int]) -> Any:
-        """Make `call` within a trace, where `lent` has the stand-ins for `self.lent`, and `buffers` all their ids."""
-        writes = []
+    def traced(
+        self, call: Callable[[], Any], lent: Mapping[str, torch.Tensor], buffers: Collection[int]
+    ) -> tuple[Any, list[str]]:
+        """Make `call` within a trace, and give its outputs with the paths of the changes that no buffer can hold.
+
+        `lent` has the stand-ins for `self.lent`, and `buffers` the ids of all that the trace has for buffers.
+        """
+        writes, lost = [], []
         with self._holding(lent) as before:
             outputs, after = call(), self._leaves()
         for path in _changes(before, after):
             old, new = before.get(path), after.get(path)
             if not _fits(old, new):
-                self._lost[path] = None
+                lost.append(path)
             elif id(old) in buffers:
                 writes.append((old, new.clone()))  # type: ignore[union-attr]
             else:
@@ -165,12 +177,12 @@ class State:
             outputs = pytree.tree_map_only(torch.Tensor, torch.clone, outputs)
         for old, new in writes:
             old.copy_(new)  # type: ignore[union-attr]
-        return outputs
+        return outputs, lost
 
     def lend_more(self, traces: Collection[ExportedProgram]) -> bool:
         """Whether these traces took some state for a constant. What none of them reads, as in weight_norm, is none."""
         constants = [value for exported in traces for value in exported.constants.values()]
-        read = {identity(tensor) for tensor in constants if isinstance(tensor, torch.Tensor)}
+        read = {identity(tensor) for tensor in constants if type(tensor) in _PLAIN}
         found = {path: old.detach().clone() for path, old in self._assigned.items() if identity(old) in read}
         if written := {identity(tensor) for exported in traces for tensor in _written_constants(exported)}:
             tensors = {path: leaf for path, leaf in self._leaves().items() if isinstance(leaf, torch.Tensor)}
@@ -179,10 +191,11 @@ class State:
         self.lent = found | self.lent
         return len(self.lent) > count
 
-    def check_lost(self, examples: Sequence[Example]) -> None:
+    def check_lost(self, examples: Sequence[Example], lost: Sequence[str]) -> None:
         """Refuse if answers depend on a change that is not kept. Many such changes only fill a cache, or keep a log."""
-        if not self._lost:
+        if not lost:
             return
+        names = ", ".join(map(repr, list(dict.fromkeys(lost))[:4]))
         calls = [example.varied(turn) for turn in range(_TURNS) for example in examples]
         with self._holding(self._copies()):
             history = [(call.answer(), self._leaves()) for call in calls]
@@ -192,15 +205,12 @@ class State:
                 answer, now = call.answer(), self._leaves()
             if answer is not None and not alike(answer, expected):
                 raise Unsupported(
-                    f"the model keeps state in {self._lost_names()}, which devfw cannot follow. State must be a tensor "
+                    f"the model keeps state in {names}, which devfw cannot follow. State must be a tensor "
                     "from the start, and keep its shape and type: give it such a first value, or make it an argument."
                 )
             is_certain &= answer is not None
-            values = {path: old if path in self._lost else now.get(path, old) for path, old in values.items()}
+            values = {path: old if path in lost else now.get(path, old) for path, old in values.items()}
         earlier, last = history[-1 - len(examples)][1], history[-1][1]
         if not is_certain or any(not _fits(earlier.get(path), last.get(path)) for path in _changes(earlier, last)):
-            message = f"the model changes {self._lost_names()} when it is called, but the compiled one will not."
+            message = f"the model changes {names} when it is called, but the compiled one will not."
             warnings.warn(message, stacklevel=4)
-
-    def _lost_names(self) -> str:
-        return ", ".join(map(repr, list(self._lost)[:4]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -74,10 +75,21 @@ class _Traced(torch.nn.Module):  # type: ignore[misc]
         def forward(*args: Any, **kwargs: Any) -> Any:
             lent = {path: getattr(self, name) for path, name in names.items()}
             call = functools.partial(self.notes.call, function, *records.unpacked((args, kwargs)))
-            return state.traced(call, lent, set(map(id, self.buffers())))
+            outputs, self.notes.lost = state.traced(call, lent, set(map(id, self.buffers())))
+            return outputs
 
         forward.__signature__ = example.signature  # type: ignore[attr-defined]
         self.forward = forward
+
+
+def _shapes(leaves: Sequence[Any]) -> list[Any]:
+    """Without comparing symbolic sizes, which would add guards. Tracing may rename those, but keeps their values."""
+    sizes = (
+        (*leaf.shape, *leaf.stride())
+        for leaf in leaves
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+    )
+    return [[size.node.hint if isinstance(size, torch.SymInt) else size for size in each] for each in sizes]
 
 
 class _Notes:
@@ -86,9 +98,11 @@ class _Notes:
     def __init__(self) -> None:
         self.comparisons: list[branches.Comparison] = []
         self.changes_containers = False
+        self.lost: list[str] = []  # The attributes whose changes are not kept as state.
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         before, structure = pytree.tree_flatten(records.packed((args, kwargs)))
+        shapes = _shapes(before)
         try:
             with branches.assumed_comparisons() as self.comparisons:
                 result = function(*args, **kwargs)
@@ -99,6 +113,10 @@ class _Notes:
                 f"torch.export cannot trace the model, because it branches on data, at {last.filename}:{last.lineno}:\n"
                 f'  {last.line}\nUse torch.cond there, or torch.compile(model, backend="devfw").'
             ) from error
+        if _shapes(before) != shapes:
+            raise Unsupported(
+                "the model changes the shape of an input in place. Write `x = x.t()` for `x.t_()`, and so on."
+            )
         after, new_structure = pytree.tree_flatten(records.packed((args, kwargs)))
         self.changes_containers = structure != new_structure or any(map(operator.is_not, before, after))
         return returnable(result)
@@ -128,11 +146,21 @@ class Trace:
             if spec.kind == InputKind.USER_INPUT
         ]
 
-    @property
+    @functools.cached_property
     def branches(self) -> Sequence[sympy.Basic]:
-        implied = branches.implied_comparisons(self.exported.graph) if self.example else ()
-        unguarded = [comparison.condition() for comparison in (*self.notes.comparisons, *implied)]
+        comparisons = itertools.chain(self.notes.comparisons, branches.implied_comparisons(self.exported.graph))
+        unguarded = [comparison.condition() for comparison in comparisons] if self.example else self._saved_guards()
         return [condition for condition in (*branches.guards(self.inputs)[0], *unguarded) if condition.free_symbols]
+
+    def _saved_guards(self) -> list[sympy.Basic]:
+        """Those of a program that was loaded, and so has forgotten whose they were."""
+        if any(branches.guards(self.inputs)):
+            return []
+        args, kwargs = pytree.tree_unflatten(self.inputs, self.exported.call_spec.in_spec)
+        names = self.exported.module_call_graph[0].signature.forward_arg_names or ()
+        values = private.saved_guards(self.exported, dict(zip(names, args, strict=False)) | kwargs)
+        conditions = [value.node.expr for value in values if isinstance(value, torch.SymBool)]
+        return [condition for condition in conditions if not branches.only_excludes_one(condition)]
 
     @property
     def guards(self) -> Sequence[sympy.Basic]:
@@ -163,8 +191,9 @@ class Trace:
         module = self.exported.module(check_guards=False)
         module.validate_inputs = False
         for part in module.modules():
-            for name, buffer in list(part.named_buffers(recurse=False)):
-                setattr(part, name, buffer.clone())
+            for name, value in (*part.named_buffers(recurse=False), *vars(part).items()):
+                if type(value) is torch.Tensor:
+                    setattr(part, name, value.clone())
         return example.answer(module)
 
 

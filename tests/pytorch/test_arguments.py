@@ -94,7 +94,7 @@ def test_a_dynamic_integer_takes_its_default():
 
 def accumulate(total, x, counts):
     total[:, 1:] += x[:, 1:]
-    counts["seen"].copy_(x.shape[0] + counts["seen"].double().sum())
+    counts["seen"].copy_(x.shape[0] + counts["seen"].float().sum())
     return total.sum(0)
 
 

@@ -96,6 +96,15 @@ def test_a_counter_that_might_matter_later_gets_a_warning():
         devfw.export(Keeper(0, lambda kept, x: (kept + 1, x * (kept < 100))), (ZEROS,))
 
 
+@pytest.mark.parametrize("step", [lambda kept, x: (kept + x,) * 2, lambda kept, x: (kept.add_(x.sum(0)), kept + x)])
+def test_auto_keeps_state_and_leaves_the_module_alone(step):
+    module = Keeper(torch.zeros(1, 2), step)
+    model = devfw.compile(module, (normal(1, 2),), dynamic_shapes="auto", device="reference")
+    assert not module.kept.any()
+    for x in normal(3, 1, 2):
+        assert_same(model(x), module(x))
+
+
 def test_methods_share_an_attribute_that_only_one_of_them_changes():
     class Register(nn.Module):
         def __init__(self):

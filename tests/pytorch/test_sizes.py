@@ -33,6 +33,9 @@ BRANCHES = {
     ),
     "squeeze": (lambda x: x / x.squeeze().shape[0], [(2, 1)], [(1, 5)]),
     "slice": (lambda x: x / x[:2].shape[0], [(2, 1)], [(1, 5)]),
+    "rest of a slice": (lambda x: x + x[:, 2:].shape[1], [(1, 2)], [(5, 1)]),
+    "largest": (lambda x: x.sum(0) / max(x.shape[0], 1), [(1, 2)], [(0, 2)]),
+    "smallest": (lambda x: x * min(x.shape[0], 2) * min(x.shape[1], 64), [(1, 2), (5, 70)], []),
     "strides": (lambda x: x[:, ::2].t().reshape(-1), [(1, 1), (1, 2), (0, 4), (4, 0)], []),
 }
 
@@ -56,13 +59,16 @@ def test_a_branch_in_code_that_has_no_file_is_the_models_own():
         model(normal(1, 60))
 
 
-def test_an_exported_program_keeps_its_guards():
+def test_an_exported_program_keeps_its_guards(tmp_path):
     class Branching(nn.Module):
         forward = staticmethod(BRANCHES["product"][0])
 
     exported = torch.export.export(Branching(), (normal(3, 60),), dynamic_shapes=([Dim.AUTO] * 2,))
-    with pytest.raises(devfw.InputError, match="> 100"):
-        devfw.compile(exported, device="reference")(normal(1, 60))
+    torch.export.save(exported, tmp_path / "model.pt2")
+    for model in (devfw.compile(exported, device="reference"), devfw.load(tmp_path / "model.pt2", device="reference")):
+        assert_same(model(x := normal(1, 101)), x + 1)
+        with pytest.raises(devfw.InputError, match="> 100"):
+            model(normal(1, 60))
 
 
 @pytest.mark.parametrize(("example", "good", "bad"), [(5, 4, (-7, 0, 1)), (2, -7, (4,))])
@@ -111,6 +117,14 @@ def test_strided_convolutions_take_any_length():
     )
     for x in (normal(1, 2, 400), normal(1, 2, 1237)):
         assert_same(model(x), eager(module, x).mT.flatten())
+
+
+@pytest.mark.parametrize("shapes", ["auto", ({0: Dim.AUTO},)])
+def test_an_axis_that_is_squeezed_away_stays_one(shapes):
+    model = devfw.compile(
+        lambda x: x.squeeze(0).sum(0), (x := normal(1, 3, 2),), dynamic_shapes=shapes, device="reference"
+    )
+    assert_same(model(x), x[0].sum(0))
 
 
 def test_auto_leaves_broadcasts_and_numbers_fixed():
@@ -179,6 +193,7 @@ def test_auto_takes_a_tokenizers_output():
         (lambda x: -x, ({0: Dim("n", max=2)},), "does not allow"),
         (lambda x: x + torch.ones(3, 1), ({0: Dim("n")},), "does not allow"),
         (lambda x: x @ torch.ones(5, 5), None, "cannot trace.*\n.*same reduction dim"),
+        (lambda x: x.t_() + 1, None, "shape of an input in place"),
         (lambda x: x if x.sum() > 0 else -x, None, r"branches on data, at .*test_sizes\.py"),
         (lambda x: x if torch.equal(x, -x) else -x, "auto", "branches on data"),
         (lambda x: x[: len(x[x > 0])], None, "branches on data"),
