@@ -81,6 +81,14 @@ def test_state_that_cannot_be_followed_is_refused_by_name(name):
     assert repr(module[0].kept) == repr(REFUSED[name][0])
 
 
+@pytest.mark.parametrize("name", ["None at first", "growing tensor"])
+def test_so_is_such_state_in_a_buffer(name):
+    module = Keeper(*REFUSED[name])
+    module.register_buffer("kept", vars(module).pop("kept"))
+    with pytest.raises(devfw.Unsupported, match="state in 'kept'"):
+        devfw.export(module, (ZEROS,))
+
+
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_change_that_no_answer_depends_on_is_let_pass(name):
     module = Keeper(*HARMLESS[name])
