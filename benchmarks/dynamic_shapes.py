@@ -72,7 +72,12 @@ def _eager(module: torch.nn.Module, device: str, dtype: torch.dtype) -> Callable
     return run
 
 
-def _timed(run: Callable[..., torch.Tensor], requests: list[Inputs]) -> tuple[list[torch.Tensor], np.ndarray]:
+def _timed(
+    run: Callable[..., torch.Tensor], requests: list[Inputs], example: Inputs
+) -> tuple[list[torch.Tensor], np.ndarray]:
+    deadline = time.perf_counter() + _WARM_UP_SECONDS
+    while time.perf_counter() < deadline:
+        run(*example)
     outputs, seconds = [], []
     for inputs in requests:
         start = time.perf_counter()
@@ -111,13 +116,12 @@ def measure(name: str, options: argparse.Namespace) -> bool:
     worst = 0.0
     for title in ("first", "second"):
         requests = [subject.draw(draw) for _ in range(options.shapes)]
-        for contender, run in (("devfw", model), ("eager", peer)):
-            deadline = time.perf_counter() + _WARM_UP_SECONDS
-            while time.perf_counter() < deadline:
-                run(*example)
-            outputs, seconds = _timed(run, requests)
-            error = _error(outputs, _timed(exact, requests)[0]) if run is not exact else 0.0
-            worst = float(np.max([worst, error])) if run is model else worst
+        results = {"devfw": _timed(model, requests, example), "eager": _timed(peer, requests, example)}
+        expected = results["eager"][0] if peer is exact else [exact(*inputs) for inputs in requests]
+        errors = {contender: _error(outputs, expected) for contender, (outputs, _) in results.items()}
+        worst = float(np.max([worst, errors["devfw"]]))
+        for contender, (_, seconds) in results.items():
+            error = errors[contender]
             median, high, most = np.percentile(seconds, (50, 95, 100)) * 1000
             print(
                 f"  {title} {options.shapes}, {contender}: {seconds.sum():.2f} s in all; ms a request: mean "
