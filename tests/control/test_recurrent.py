@@ -51,3 +51,21 @@ def test_the_graphs_do_not_grow_with_the_length_and_a_short_one_is_one_graph():
             sizes[length] = sorted(len(graph.nodes) for graph in graphs(model, x))
     assert len(sizes[10]) == 1
     assert sizes[160] == sizes[960]
+
+
+class Tagger(nn.Module):
+    """`argwhere` has the graph traced a second time."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.LSTM(3, 4)
+
+    def forward(self, x):
+        return (self.layer(x)[0] > 0).argwhere()
+
+
+def test_the_length_stays_free_beside_an_op_that_torch_takes_apart():
+    module, shapes = seeded(Tagger()), ({0: torch.export.Dim("length")},)
+    with devfw.compile(module, (normal(5, 1, 3),), dynamic_shapes=shapes, device="reference", strict=True) as model:
+        x = normal(7, 1, 3)
+        assert_same(model(x), eager(module, x))
