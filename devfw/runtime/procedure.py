@@ -20,8 +20,19 @@ from devfw.runtime.fallbacks import Fallback, refusal, summary
 from devfw.runtime.plan import Watcher
 from devfw.runtime.session import Session
 from devfw.runtime.specialize import StageRunner
-from devfw.runtime.stages import HostCall, Stage
-from devfw.runtime.steps import KINDS, REHEARSAL_ENDS, Body, Describe, Frame, NotYetKnown, Step, example, in_order
+from devfw.runtime.stages import Stage
+from devfw.runtime.steps import (
+    KINDS,
+    REHEARSAL_ENDS,
+    Body,
+    Describe,
+    Frame,
+    NotYetKnown,
+    Step,
+    example,
+    go_through,
+    in_order,
+)
 from devfw.store import DeviceTensor
 
 Check = Callable[[Sequence[Any]], None]
@@ -58,8 +69,7 @@ class Procedure:
             except Deferred as deferred:
                 self._only.divide(deferred)
         frame = Frame(self._session, values, on_device, watch)
-        for step in in_order(self._steps):
-            step.run(frame)
+        go_through(self._steps, lambda step: step.run(frame))
         return frame.results
 
     def prepare(self, examples: Sequence[Any], *, are_guessed: bool) -> list[Fallback]:
@@ -76,13 +86,11 @@ class Procedure:
         # A Python number has no example. A guess shows what the device declines, unless the method rejects it.
         if placement.strict or not are_guessed:
             frame = Frame(self._session, examples, False, None)
-            for step in in_order(self._steps):
-                try:
-                    step.rehearse(frame)
-                except REHEARSAL_ENDS:
-                    if isinstance(step, _Graph) and step.check is not None and not are_guessed:
-                        raise
-                    break
+            try:
+                go_through(self._steps, lambda step: step.rehearse(frame))
+            except REHEARSAL_ENDS:
+                if not (are_guessed or self.first_runner.plans):  # Up to here, nothing was made up.
+                    raise
         graphs = [step for step in _every(self._steps) if isinstance(step, _Graph)]
         return self._host_fallbacks + [fallback for graph in graphs for fallback in graph.fallbacks]
 
@@ -112,7 +120,7 @@ class _Maker:
 
     def _between(self, call: Call) -> Step:
         if reason := host_reason(call):
-            return _InTorch(HostCall(call, reason))
+            return _InTorch(call, reason)
         return KINDS[table_name(call)](call, functools.partial(self._body, for_host=call.op == CHUNKS))
 
     def _body(self, block: Block, for_host: bool) -> Body:
@@ -126,28 +134,22 @@ class _Maker:
 class _Graph(Step):
     def __init__(self, stage: Stage, maker: _Maker, check: Check | None, is_last: bool) -> None:
         self.runner = StageRunner(stage, maker.session, check)
-        self.check = check
         self.fallbacks: Sequence[Fallback] = ()
-        self._stage, self._maker, self._is_last = stage, maker, is_last
+        self._stage, self._maker = stage, maker
+        self._check, self._is_last = check, is_last
 
     def run(self, frame: Frame) -> None:
         values = [frame.get(ref) for ref in self._stage.inputs]
-        try:
-            if self._is_last:
-                frame.results = self.runner.run(values, frame.on_device, frame.watch)
-            else:
-                frame.set(self._stage.outputs, self.runner.run(values, not self._stage.for_host, frame.watch))
-        except Deferred as deferred:
-            self.divide(deferred)
+        if self._is_last:
+            frame.results = self.runner.run(values, frame.on_device, frame.watch)
+        else:
+            frame.set(self._stage.outputs, self.runner.run(values, not self._stage.for_host, frame.watch))
 
     def rehearse(self, frame: Frame) -> None:
         values = [frame.get(ref) for ref in self._stage.inputs]
-        try:
-            self.fallbacks = self.runner.prepare(values).plan.fallbacks
-            if not self._is_last:
-                frame.set(self._stage.outputs, self._example_outputs(values))
-        except Deferred as deferred:
-            self.divide(deferred)
+        self.fallbacks = self.runner.prepare(values).plan.fallbacks
+        if not self._is_last:
+            frame.set(self._stage.outputs, self._example_outputs(values))
 
     def _example_outputs(self, values: Sequence[Any]) -> list[Any]:
         program = self._maker.session.program
@@ -171,15 +173,15 @@ class _Graph(Step):
         new = stages.rewritten(deferred.call, deferred.write, self._maker.builder)
         calls = [part for call in self._stage.calls for part in (new if call is deferred.call else [call])]
         whole = dataclasses.replace(self._stage, calls=calls)
-        self.instead = self._maker.steps(whole, self.check, is_last=self._is_last)
+        self.instead = self._maker.steps(whole, self._check, is_last=self._is_last)
 
     def lines(self, describe: Describe) -> Iterator[str]:
         return describe(self.runner)
 
 
 class _InTorch(Step):
-    def __init__(self, host: HostCall) -> None:
-        self.host = host
+    def __init__(self, call: Call, reason: str) -> None:
+        self._call, self._reason = call, reason
 
     def run(self, frame: Frame) -> None:
         from devfw.pytorch.host import run_call
@@ -187,10 +189,10 @@ class _InTorch(Step):
         def on_host(value: Any) -> Any:
             return tuple(map(on_host, value)) if isinstance(value, tuple) else tensors.on_host(value)
 
-        call = self.host.call
+        call = self._call
         results = run_call(call.op, on_host(frame.get(call.args)))
         frame.set(list(map(Ref, call.results)), [tensors.plain(x) if isinstance(x, np.ndarray) else x for x in results])
 
     def lines(self, describe: Describe) -> Iterator[str]:
-        call = self.host.call
-        yield f"torch runs {call.op}{f' ({call.label})' if call.label else ''} as a fallback [{self.host.reason}]"
+        call = self._call
+        yield f"torch runs {call.op}{f' ({call.label})' if call.label else ''} as a fallback [{self._reason}]"

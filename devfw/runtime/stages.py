@@ -31,12 +31,6 @@ class Stage:
     for_host: bool = False
 
 
-@dataclass(frozen=True)
-class HostCall:
-    call: Call
-    reason: str
-
-
 def split(whole: Stage, builder: Builder, *, is_first: bool, is_last: bool) -> list[Stage | Call]:
     """The work in order. If `whole` begins or ends its method, so does a stage, with the same inputs or outputs."""
     calls = list(_expanded(whole.calls, builder))

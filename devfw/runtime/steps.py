@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from devfw.errors import InputError, ProgramError
-from devfw.lowering.deferred import BRANCH, CHUNKS, ITEM, WHILE
+from devfw.lowering.deferred import BRANCH, CHUNKS, ITEM, WHILE, Deferred
 from devfw.lowering.scope import source_of
 from devfw.program import Argument, Block, Call, Ref, StateRef, WeightRef
 from devfw.runtime import tensors
@@ -73,19 +73,36 @@ class Step(abc.ABC):
         """Make the plans that `run` would need, and give `frame` examples of the results."""
         raise NotYetKnown
 
+    def divide(self, deferred: Deferred) -> None:
+        """Set `instead`. Only a stage meets a deferred call."""
+        raise deferred
+
     @abc.abstractmethod
     def lines(self, describe: Describe) -> Iterator[str]:
         """For `explain`."""
 
 
-def in_order(steps: Sequence[Step]) -> Iterator[Step]:
-    """The steps that do the work. One that gives way to others while it has its turn is followed by those."""
+def go_through(steps: Sequence[Step], visit: Callable[[Step], object]) -> None:
+    """Visit the steps that do the work. One that meets a deferred call gives way, and those in its place come next.
+
+    A step that has done its work is never followed by those, although another thread may have divided it meanwhile.
+    """
     pending = list(reversed(steps))
     while pending:
         step = pending.pop()
         if not step.instead:
-            yield step
+            try:
+                visit(step)
+                continue
+            except Deferred as deferred:
+                step.divide(deferred)
         pending += reversed(step.instead)
+
+
+def in_order(steps: Sequence[Step]) -> list[Step]:
+    found: list[Step] = []
+    go_through(steps, found.append)
+    return found
 
 
 class Body:
@@ -96,8 +113,7 @@ class Body:
 
     def run(self, frame: Frame, values: Sequence[Any] = (), *, rehearsing: bool = False) -> Sequence[Any]:
         frame.set(self.parameters, values)
-        for step in in_order(self.steps):
-            (step.rehearse if rehearsing else step.run)(frame)
+        go_through(self.steps, lambda step: step.rehearse(frame) if rehearsing else step.run(frame))
         return [frame.get(result) for result in self.results]
 
     def lines(self, describe: Describe) -> Iterator[str]:

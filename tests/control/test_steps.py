@@ -13,6 +13,7 @@ import devfw
 import devfw_reference
 from devfw.program import Block, Call, Ref, WeightRef, walk
 from devfw.runtime.method import trace
+from devfw.runtime.steps import Step, go_through
 from tests.control.cases import CASES, COUNTS, X, program_of
 from tests.pytorch.checks import assert_same, eager
 from tests.pytorch.op_cases import T, normal, seeded
@@ -59,6 +60,14 @@ def test_sizes_that_do_not_depend_on_each_other_are_read_together(name):
         assert len(graphs_run(model, X)) == 2
 
 
+def test_a_new_count_makes_no_new_plan():
+    x = torch.arange(200.0)
+    with devfw.compile(lambda x: x[x < 0] * 2, (x,), device="cpu", strict=True) as model:
+        for count in range(100, 140):
+            assert_same(model(x - count), (x[:count] - count) * 2)
+        assert model._session.plans_made < 8
+
+
 def test_tensors_stay_on_the_device_between_stages(vulkan):
     taken = []
     with devfw.compile(program_of("while_loop"), device=vulkan, strict=True) as model:
@@ -75,11 +84,11 @@ class Repeated(nn.Module):
 
     def forward(self, x, turns, place):
         def step(turn, y):
-            return turn + 1, self.layer(y).tanh() + self.total
+            return turn + 1, self.layer(y).tanh() + self.total[place]
 
         _, y = while_loop(lambda turn, _: turn < turns, step, (turns * 0, self.layer(x)))
         self.total += y
-        return y[place]
+        return y * 2
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +97,7 @@ def repeated():
     return module, args, devfw.export(module, args)
 
 
-def test_a_loop_reads_state_and_a_failed_call_leaves_it(repeated, device):
+def test_a_loop_reads_state_and_a_call_that_fails_in_it_leaves_that(repeated, device):
     module, args, program = repeated
     module.total.zero_()
     with devfw.compile(program, device=device, strict=True) as model:
@@ -173,6 +182,20 @@ def test_calls_that_the_first_release_left_to_torch_are_lowered(device):
         program = devfw.Program({"forward": method}, {"rows": rows, "columns": columns})
         with devfw.compile(program, device=device, strict=True) as model:
             np.testing.assert_array_equal(model(x), expected, strict=True)
+
+
+def test_a_stage_that_another_thread_divides_meanwhile_does_its_work_once():
+    class Work(Step):
+        run = lines = None
+
+    step, visited = Work(), []
+
+    def visit(current):
+        visited.append(current)
+        step.instead = [Work()]
+
+    go_through([step], visit)
+    assert visited == [step]
 
 
 def test_ctrl_c_ends_an_endless_loop(device):
