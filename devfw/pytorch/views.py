@@ -29,11 +29,18 @@ def _is_input(node: Node) -> bool:
     return bool(node.op == "placeholder")
 
 
-def _evaluate(node: Node, known: dict[Node, Any]) -> Any:
-    if node not in known:
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: _evaluate(source, known))
-        known[node] = node.target(*args, **kwargs)
-    return known[node]
+def _evaluate(wanted: Node, known: dict[Node, Any]) -> Any:
+    pending = [wanted]
+    while pending:
+        node = pending.pop()
+        if node in known:
+            continue
+        if missing := [source for source in node.all_input_nodes if source not in known]:
+            pending += [node, *missing]
+        else:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            known[node] = node.target(*args, **kwargs)
+    return known[wanted]
 
 
 class Views:

@@ -10,14 +10,13 @@ import operator
 import numpy as np
 
 from devfw.ir import Constant, Node, dtypes, ops
+from devfw.ir.node import ancestors
 
 
 def _conditions(shown: Node) -> list[Node]:
     """What must all hold for `shown`."""
-    shown = _unbroadcast(shown)
-    if shown.op == "and":
-        return [part for side in shown.inputs for part in _conditions(side)]
-    return [] if ops.scalar_value(shown) else [shown]
+    found = ancestors([_unbroadcast(shown)], lambda x: map(_unbroadcast, x.inputs) if x.op == "and" else ())
+    return [x for x in found if x.op != "and" and not ops.scalar_value(x)]
 
 
 def _with_rank(x: Node, rank: int) -> Node:
