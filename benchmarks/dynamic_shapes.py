@@ -147,6 +147,7 @@ def main() -> int:
     parser.add_argument("--soak", type=int, default=0)
     options = parser.parse_args()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans for each shape, which would make eager ten times slower.
     with torch.no_grad():
         return not all([measure(name, options) for name in options.models])  # noqa: C419
 

@@ -12,7 +12,7 @@ import numpy as np
 from devfw.language.sampling import Sampling
 from devfw.runtime import Model, overflow
 
-# Each length of input needs a plan, so a prompt goes in chunks, and the last is padded to one of a few lengths.
+# A prompt goes in chunks, which bounds memory. The last is padded, so that a backend without `resize` makes few plans.
 _CHUNK = 256
 _PADDING_STEP = 32
 

@@ -74,7 +74,7 @@ class Dim:
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    """One input or output. With `scalar`, it is a Python number, and a plan is made for each value that comes in."""
+    """One input or output. With `scalar`, it is a Python number."""
 
     name: str
     dtype: DType

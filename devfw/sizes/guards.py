@@ -60,7 +60,7 @@ class Guards:
     def hold(self) -> bool:
         """Whether the present sizes meet them all."""
         try:
-            return self.symbols is None or self.symbols[self._test or "True"]  # type: ignore[no-any-return]
+            return self.symbols is None or self.symbols[self._test or "True"]
         except _NO_VALUE:
             return False
 

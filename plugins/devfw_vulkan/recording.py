@@ -121,7 +121,7 @@ class Recorder:
         if groups <= self._limits.workgroups and spent + work * groups <= self._budget:  # As nearly always.
             pushed[0] = 0
             batches[-1].dispatch(dispatch.pipeline, self._context.pipelines.layout, pushed, groups)
-            return spent + work * groups
+            return float(spent + work * groups)
         size = min(self._limits.workgroups, math.ceil(groups / math.ceil(work * groups / self._budget)))
         for first in range(0, groups, size):
             count, pushed[0] = min(size, groups - first), first

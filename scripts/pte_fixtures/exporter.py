@@ -196,7 +196,8 @@ def export_case(case, folder):
             arrays |= {f"{prefix}{kind}{position}": as_array(tensor) for position, tensor in enumerate(tensors)}
         listed.append({"method": method, "prefix": prefix, "inputs": len(args), "outputs": len(outputs)})
     np.savez(folder / f"{case.name}.npz", **arrays)
-    summary = "" if isinstance(built, dict) else type(built).__dict__.get("__doc__")
+    is_stock = isinstance(built, dict) or type(built).__module__.startswith("torch.")
+    summary = "" if is_stock else type(built).__dict__.get("__doc__")
     return {
         "name": case.name,
         "model": "; ".join(filter(None, [summary, case.note])),

@@ -176,16 +176,19 @@ def test_numbers_that_vary_are_scalar_inputs(models):
     assert sorted(str(spec.dtype) for spec in inputs if spec.scalar) == ["float64", "int64"]
 
 
-def test_generate_with_a_growing_cache(models):
+def test_generate_with_a_growing_cache(models, device):
     import transformers
 
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=50, initializer_range=1.0)
     module, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[5, 9, 33]])
-    settings = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
+    settings = {"max_new_tokens": 200, "do_sample": False, "pad_token_id": 0}
     expected = module.generate(prompt, **settings)
-    module.forward = compiled(module.forward)
+    module.forward = compiled(module.forward, device)
+    plans = []
     for _ in range(2):
         assert_same(module.generate(prompt, **settings), expected)
+        plans.append(sum(model._session.plans_made for model in models))
+    assert plans[0] == plans[1] <= 8 or device == "cuda:0"  # That backend takes fixed sizes only.
     assert len(set(expected[0, 3:].tolist())) > 2
     assert len(models) == 3  # The prompt, the first token, and every later one.
 

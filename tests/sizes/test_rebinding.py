@@ -29,17 +29,16 @@ def outcome(model, arguments):
         return None
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_rebound_plan_equals_a_fresh_one(seed, device, monkeypatch):
+def assert_rebound_equals_fresh(seed, target, monkeypatch):
     program, calls = random_case(seed, CALLS)
     precision, rounded = ("fp16", FLOAT16) if seed % 3 == 2 else ("native", FLOAT32)
-    with monkeypatch.context() as patch, devfw.compile(program, device=device, precision=precision) as fresh:
+    with monkeypatch.context() as patch, devfw.compile(program, device=target, precision=precision) as fresh:
         patch.setattr(specialize.StageRunner, "_general_patterns", lambda *_: ())
         expected = [outcome(fresh, arguments) for arguments in calls]
     assert sum(wanted is not None for wanted in expected) > CALLS // 3
     with (
-        watching(devfw.device(device).type, monkeypatch),
-        devfw.compile(program, device=device, precision=precision) as model,
+        watching(kind := target.device.type, monkeypatch) as watched,
+        devfw.compile(program, device=target, precision=precision) as model,
     ):
         for arguments, wanted in zip(calls, expected, strict=True):
             before = arguments[0].copy()
@@ -49,3 +48,17 @@ def test_a_rebound_plan_equals_a_fresh_one(seed, device, monkeypatch):
                 # A step's rounding may be made larger by those after it.
                 assert mismatch(a, b, 5 * tolerance_of([rounded])) is None, arguments[0].shape
         assert "could not vary" not in model.explain()
+    assert watched or kind not in ("cpu", "vulkan")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_rebound_plan_equals_a_fresh_one(seed, device, monkeypatch):
+    assert_rebound_equals_fresh(seed, devfw.Target.from_device(device), monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "profile"), [(0, "large"), (1, "large"), (3, "guaranteed"), (4, "guaranteed")])
+def test_under_the_rules_for_other_gpus(seed, profile, vulkan, monkeypatch):
+    from tests.vulkan.harness import target
+
+    assert_rebound_equals_fresh(seed, target(profile), monkeypatch)

@@ -139,7 +139,8 @@ def _interpolate(kind: str, x: Node, sizes: Ints, align_corners: bool, *scales: 
 
 def _nearest_places(offset: float, size: int, count: int, scale: float | None) -> Array:
     step = _step(size, count, scale, False, FLOAT32)
-    return np.minimum(((positions(count).astype(FLOAT32) + offset) * step).astype(int), size - 1)
+    places: Array = ((positions(count).astype(FLOAT32) + offset) * step).astype(int)
+    return places.clip(max=size - 1)
 
 
 def _repeats_pixels(offset: float, size: int, count: int, scale: float | None) -> bool:
