@@ -25,7 +25,6 @@ from devfw.passes.precision import HALF_OPERANDS
 from devfw.runtime import fallbacks, tensors
 from devfw.runtime.placement import Placement
 from devfw.sizes import now, varies
-from devfw.store import DeviceTensor
 
 _PROBLEM = 'a value overflowed in fp16, which ends at 65,504, so the results are wrong. Use precision="fp32".'
 _SATURATING = {"tanh", "erf", "minimum", "argsort", *opset.PREDICATES}
@@ -76,7 +75,7 @@ class Guard:
             return results
         total, calls = results.pop(), self._calls
         self._calls += 1
-        if isinstance(total, DeviceTensor):
+        if not isinstance(total, np.ndarray):
             total = 0.0 if calls % _DEVICE_CALLS_A_LOOK else total.numpy()
         # A weight that overflowed spoils every call, so the first one tells whether it is worth looking for.
         if calls == 0 and self._weights and any(map(_is_spoiled, results)):

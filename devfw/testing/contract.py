@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from devfw import sizes
 from devfw.errors import InputError
 from devfw.ir import Graph, Node, ops
 from devfw.ir.dtypes import FLOAT32, INT32, INT64, Array
@@ -155,6 +156,26 @@ def device_tensors_chain(subject: Subject) -> None:
             chained = other.execute(consumer, graph, outputs)
             expect_outputs(graph, [_rows(3, seed)], outputs)
             expect_outputs(graph, [tensors.on_host(outputs[0])], chained)
+
+
+@_check("sizes")
+def follow_the_inputs(subject: Subject) -> None:
+    """One handle is resized for as long as its conditions hold. Without that hook, each size gets a handle."""
+    backend, guards = subject.site.backend, None
+    symbols = sizes.Symbols(shapes_vary=True)
+    varying = sizes.Number.symbol(symbols, "rows", 20)
+    with contextlib.ExitStack() as handles:
+        for count in (20, 21, 130, 17, 64, 20):
+            symbols.bind([count])
+            if guards is None or not backend.has("resize") or not guards.hold():
+                guards, rows = sizes.Guards(), varying if backend.has("resize") else count
+                with guards.recording():
+                    x = _input(rows)
+                    graph = Graph([x], [_layer(subject, x) + ops.constant(rows, FLOAT32)])
+                    handle = handles.enter_context(subject.opened(graph))
+            else:
+                backend.call("resize", handle=handle)
+            expect_outputs(graph, [_rows(count)], subject.execute(handle, graph, [_rows(count)]))
 
 
 def _accumulator(subject: Subject, count: int) -> Graph:

@@ -152,12 +152,13 @@ class Plan:
         for given, own, buffer in zip(inputs, self._inputs, self.job.scheduled.inputs, strict=True):
             if given is own:
                 continue
-            if isinstance(given, VulkanTensor) and given.owner is self._device:
+            # Here and below, the tests avoid `isinstance` of an abstract class, which is slow enough to show in a call.
+            if type(given) is VulkanTensor and given.owner is self._device:
                 resident[buffer] = given
-            elif isinstance(own, VulkanTensor):
-                upload(self._device, [(own.region, given.__array__)])
-            else:
+            elif isinstance(own, np.ndarray):
                 own[...] = given
+            else:
+                upload(self._device, [(own.region, given.__array__)])
         for region in memory.inbox.regions:
             region.allocation.flush()
 
@@ -171,7 +172,7 @@ class Plan:
             self._clear_fault()
             raise self.recorder.faults.error(code)
         return [
-            kept.get(position) or (own if isinstance(own, VulkanTensor) else own.copy())
+            kept.get(position) or (own.copy() if isinstance(own, np.ndarray) else own)
             for position, own in enumerate(self._outputs)
         ]
 

@@ -32,7 +32,7 @@ def test_conformance(device, name):
 
 def test_the_cases_cover_every_op_and_type():
     nodes = [node for case in CASES.values() for node in case.make()[0].nodes]
-    assert {node.op for node in nodes} == set(opset.SINCE)
+    assert {node.op for node in nodes} == set(opset.SINCE) - {"size"}  # That is in "sizes-follow_the_inputs".
     operand_types = {(node.op, node.inputs[0].dtype) for node in nodes if node.inputs}
     for op, types in (opset.UNARY | opset.BINARY).items():
         assert {(op, dtype) for dtype in types} <= operand_types

@@ -22,6 +22,10 @@ class WrongKernel(FourHooks):
         self.op = op
 
     @devfw.hookimpl
+    def resize(self, handle):
+        pass
+
+    @devfw.hookimpl
     def execute(self, handle, inputs):
         graph = self.graphs[handle - 1]
         values = dict(zip(graph.inputs, inputs, strict=True))

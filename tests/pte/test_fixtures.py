@@ -51,5 +51,7 @@ for name in RUNNABLE:
 
 @pytest.mark.slow
 def test_both_formats_run_without_torch(device, tmp_path):
+    if device.startswith("cuda"):
+        pytest.skip("its kernels are torch's")
     command = [sys.executable, "-c", _WITHOUT_TORCH, device, tmp_path / "model.dfw"]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=900)
