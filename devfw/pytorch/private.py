@@ -112,7 +112,8 @@ def traced_as(ops: Iterable[Any], function: Callable[..., Any]) -> Iterator[None
             stack.callback(op._dispatch_cache.clear)
             own = {key: op.py_kernels[key] for key in keys if key in op.py_kernels}
             stack.callback(op.py_kernels.update, own)
-            op.py_kernels.update(dict.fromkeys(own, function))
+            stack.callback(op.py_kernels.pop, keys[0])  # Where torch has it in C++ alone, there was none.
+            op.py_kernels.update(dict.fromkeys([keys[0], *own], function))
             op._dispatch_cache.clear()
             if op in decomposition_table:
                 stack.callback(decomposition_table.update, {op: decomposition_table[op]})
