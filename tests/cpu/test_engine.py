@@ -101,14 +101,19 @@ def layer(rows):
     return m.graph(ops.softmax(ops.matmul(ops.norm(m.input(rows, 64), 1e-5, center=True), weight), -1))
 
 
+def packed_weights(plan):
+    return {key: array for key, (_, array, _) in plan.weights._held.items()}
+
+
 def test_a_new_shape_compiles_nothing_and_packs_nothing(best, monkeypatch):
     store = Store()
     first = plan_for(layer(20), best, store=store)
+    packed = packed_weights(first)
     monkeypatch.setattr(jit, "Routine", None)
     for rows in (9, 21, 77):
-        weights = plan_for(layer(rows), best, store=store).weights
-        assert weights.keys() == first.weights.keys()
-        assert all(weight is first.weights[key] for key, weight in weights.items())
+        weights = packed_weights(plan_for(layer(rows), best, store=store))
+        assert weights.keys() == packed.keys()
+        assert all(weight is packed[key] for key, weight in weights.items())
 
 
 @pytest.mark.parametrize("rows", [1, 64])
@@ -121,7 +126,7 @@ def test_narrow_weights_stay_narrow(best, rows):
     for bytes_each, make in makers.items():
         m = Maker()
         plan = plan_for(m.graph(make(m)), best)
-        assert sum(weight.array.nbytes for weight in plan.weights.values()) < 1.1 * bytes_each * 512 * 512
+        assert sum(array.nbytes for array in packed_weights(plan).values()) < 1.1 * bytes_each * 512 * 512
 
 
 @pytest.mark.parametrize("columns", [1024, 1021])
