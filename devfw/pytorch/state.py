@@ -69,10 +69,15 @@ class _Walk:
                 self._saved[id(table)] = table, _entries(table)
                 for key, item in _entries(table):
                     if isinstance(value, torch.nn.Module) and private.is_bookkeeping(key):
-                        continue
-                    if (new := self._visit(item, f"{path}.{key}".removeprefix("."))) is not item:
+                        self._keep_for_undo(item, tables)
+                    elif (new := self._visit(item, f"{path}.{key}".removeprefix("."))) is not item:
                         table[key] = new
         return value
+
+    def _keep_for_undo(self, item: Any, walked: Sequence[Any]) -> None:
+        """Hooks are no state. But one that a first call installs must go with the flag that says it is there."""
+        if isinstance(item, dict) and not any(item is table for table in walked):
+            self._saved.setdefault(id(item), (item, _entries(item)))
 
     def undo(self) -> None:
         for table, entries in self._saved.values():

@@ -146,3 +146,25 @@ def test_a_normalized_weight_is_no_state(norm):
     program = devfw.export(module, (x,))
     assert not program.state
     assert_same(devfw.compile(program, device="reference", strict=True)(x), eager(module, x))
+
+
+class HooksItself(nn.Module):
+    """As models of transformers do, to collect their hidden states."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.is_hooked = nn.Linear(2, 2), False
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.layer.register_forward_hook(lambda module, args, output: output + 1)
+            self.is_hooked = True
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("dynamic_shapes", [None, "auto"])
+def test_a_hook_that_a_first_call_installs_is_never_installed_twice(dynamic_shapes):
+    module, x = HooksItself(), normal(3, 2)
+    expected = eager(copy.deepcopy(module), x)
+    assert_same(devfw.compile(module, (x,), dynamic_shapes=dynamic_shapes, device="reference")(x), expected)
+    assert_same(eager(module, x), expected)
