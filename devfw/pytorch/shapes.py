@@ -42,8 +42,13 @@ def _widened(example: Example, axes: Collection[Axis]) -> Example:
 
 def _stands_for(found: Trace, example: Example, state: State) -> bool:
     """Whether the graph gives the function's own answers, for an example that it was not traced on."""
-    cases = (example.varied(turn) for turn in range(2))
-    return all(alike(state.trial(case), found.answer(case)) for case in cases)
+
+    def agrees(case: Example) -> bool:
+        with state.parameters_restored():  # The graph holds the module's own.
+            traced = found.answer(case)
+        return alike(state.trial(case), traced)
+
+    return all(agrees(example.varied(turn)) for turn in range(2))
 
 
 def _takes(wide: Trace, example: Example, state: State) -> bool:

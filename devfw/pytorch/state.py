@@ -44,11 +44,16 @@ def _entries(table: Any) -> list[tuple[Any, Any]]:
     return list(table.items() if isinstance(table, dict) else enumerate(table))
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_meta
+
+
 class _Walk:
     """The `leaves` that lie under `root`, by path. Those in `replacements` give way to them until `undo`."""
 
     def __init__(self, root: Any, replacements: Mapping[str, Any]) -> None:
         self.leaves: dict[str, Any] = {}
+        self.parameters: set[torch.Tensor] = set()
         self._replacements = replacements
         self._saved: dict[int, tuple[Any, list[tuple[Any, Any]]]] = {}
         self._visit(root, "")
@@ -64,6 +69,8 @@ class _Walk:
         if not (tables := _tables(value)):
             self.leaves[path] = self._replacements.get(path, value)
             return self.leaves[path]
+        if isinstance(value, torch.nn.Module):
+            self.parameters.update(filter(_is_dense, torch.nn.Module.parameters(value, recurse=False)))
         for table in tables:
             if id(table) not in self._saved:
                 self._saved[id(table)] = table, _entries(table)
@@ -147,6 +154,17 @@ class State:
         finally:
             walk.undo()
 
+    @contextlib.contextmanager
+    def parameters_restored(self) -> Iterator[None]:
+        """A real call may write to them, as RWKV's first one does."""
+        saved = [(parameter, parameter.detach().clone()) for parameter in _Walk(self._root, {}).parameters]
+        try:
+            yield
+        finally:
+            for parameter, value in saved:
+                if not torch.equal(parameter, value):
+                    parameter.data = value
+
     def _leaves(self) -> dict[str, Any]:
         return _Walk(self._root, {}).leaves
 
@@ -157,7 +175,7 @@ class State:
 
     def trial(self, example: Example) -> Answer:
         """The function's answer to a first call, which leaves no mark on it."""
-        with self._holding(self._copies()):
+        with self.parameters_restored(), self._holding(self._copies()):
             return example.answer()
 
     def traced(
@@ -202,19 +220,21 @@ class State:
             return
         names = ", ".join(map(repr, list(dict.fromkeys(lost))[:4]))
         calls = [example.varied(turn) for turn in range(_TURNS) for example in examples]
-        with self._holding(self._copies()):
+        with self.parameters_restored(), self._holding(self._copies()):
             history = [(call.answer(), self._leaves()) for call in calls]
         values, is_certain = self._copies(), True
-        for call, (expected, _) in zip(calls, history, strict=True):
-            with self._holding(values):
-                answer, now = call.answer(), self._leaves()
-            if answer is not None and not alike(answer, expected):
-                raise Unsupported(
-                    f"the model keeps state in {names}, which devfw cannot follow. State must be a tensor "
-                    "from the start, and keep its shape and type: give it such a first value, or make it an argument."
-                )
-            is_certain &= answer is not None
-            values = {path: old if path in lost else now.get(path, old) for path, old in values.items()}
+        with self.parameters_restored():
+            for call, (expected, _) in zip(calls, history, strict=True):
+                with self._holding(values):
+                    answer, now = call.answer(), self._leaves()
+                if answer is not None and not alike(answer, expected):
+                    raise Unsupported(
+                        f"the model keeps state in {names}, which devfw cannot follow. State must be a tensor from "
+                        "the start, and keep its shape and type: give it such a first value, or make it an argument. "
+                        "If only a first call changes it, call the model once beforehand."
+                    )
+                is_certain &= answer is not None
+                values = {path: old if path in lost else now.get(path, old) for path, old in values.items()}
         earlier, last = history[-1 - len(examples)][1], history[-1][1]
         if not is_certain or any(not _fits(earlier.get(path), last.get(path)) for path in _changes(earlier, last)):
             message = f"the model changes {names} when it is called, but the compiled one will not."

@@ -168,3 +168,26 @@ def test_a_hook_that_a_first_call_installs_is_never_installed_twice(dynamic_shap
     expected = eager(copy.deepcopy(module), x)
     assert_same(devfw.compile(module, (x,), dynamic_shapes=dynamic_shapes, device="reference")(x), expected)
     assert_same(eager(module, x), expected)
+
+
+class RescalesItself(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.is_rescaled = nn.Linear(2, 2), False
+
+    def forward(self, x):
+        if not self.is_rescaled:
+            self.layer.weight.div_(2)
+            self.is_rescaled = True
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("dynamic_shapes", [None, "auto"])
+def test_weights_that_a_first_call_changes_are_left_as_they_were(dynamic_shapes):
+    module, x = RescalesItself(), normal(1, 2)
+    expected = eager(copy.deepcopy(module), x)
+    with pytest.raises(devfw.Unsupported, match=r"'is_rescaled'.*call the model once"):
+        devfw.export(module, (x,), dynamic_shapes=dynamic_shapes)
+    assert_same(eager(module, x), expected)
+    model = devfw.compile(module, (x,), device="reference")
+    assert_same([model(x), model(x)], [expected, expected])
