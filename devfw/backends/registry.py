@@ -9,7 +9,6 @@ import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Literal
 
 from devfw.backends.bound import Backend
@@ -44,6 +43,8 @@ class Status:
 
 @functools.cache
 def _installed() -> list[_Entry]:
+    from importlib import metadata  # It is a tenth of the time that importing devfw would take.
+
     def package(point: metadata.EntryPoint) -> str:
         return (point.dist and point.dist.name) or point.value
 
