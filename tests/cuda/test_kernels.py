@@ -16,6 +16,7 @@ from devfw.runtime.method import trace
 from devfw.testing.cases.case import Case
 from devfw.testing.subject import Subject, expect_outputs
 from devfw_cuda.rewrites import rewrite
+from tests.passes.test_long_chains import shuffled
 from tests.pte.samples import assert_right, pte
 from tests.pytorch import test_random_programs as random_programs
 
@@ -42,6 +43,16 @@ def test_a_random_program_agrees_with_its_meaning(seed, cuda):
 @pytest.mark.parametrize("pattern", ["graph-*", "state-*", "errors-*"])
 def test_an_option_changes_no_answer(pattern, options, cuda):
     assert {result.outcome for result in testing.run(cuda, pattern, options)} == {"passed"}
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16], ids=str)
+def test_a_long_chain_of_views(dtype, cuda):
+    x, y = ops.placeholder((3, 4), dtype), ops.placeholder((3, 4), FLOAT32)
+    graph = Graph([x, y], [shuffled(ops.widen(x)) * y])
+    inputs = [np.arange(12).reshape(3, 4).astype(node.dtype) for node in graph.inputs]
+    subject = Subject(devfw.Target.from_device(cuda), {})
+    with subject.opened(graph) as handle:
+        expect_outputs(graph, inputs, subject.execute(handle, graph, inputs), exact=True)
 
 
 def _masked(draw, dtype, hidden, keys=24):

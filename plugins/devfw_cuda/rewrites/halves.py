@@ -44,9 +44,16 @@ def _is_widened(x: Node) -> bool:
 
 def _unwidened(x: Node) -> Node:
     """The half that `x` was widened from, or else `x`."""
-    if x.op in opset.VIEWS and (inner := _unwidened(x.inputs[0])) is not x.inputs[0]:
-        return like(x, [inner], inner.dtype)
-    return x.inputs[0] if _is_widened(x) else x
+    views, source = [], x
+    while source.op in opset.VIEWS:
+        views.append(source)
+        source = source.inputs[0]
+    if not _is_widened(source):
+        return x
+    half = source.inputs[0]
+    for view in reversed(views):
+        half = like(view, [half], half.dtype)
+    return half
 
 
 def _in_halves(x: Node, half: DType, shared: set[Node], depth: int) -> Node | None:
