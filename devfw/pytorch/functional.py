@@ -49,7 +49,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tied weights."""
     if tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)
-    return private.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def is_check(target: object) -> bool:

@@ -38,10 +38,6 @@ def is_bookkeeping(name: object) -> bool:
     return name in _BOOKKEEPING
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill their stretch of memory once, in any order of the axes."""
     return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(tensor))

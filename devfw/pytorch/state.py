@@ -20,7 +20,7 @@ from torch.export import ExportedProgram
 from devfw.errors import Unsupported
 from devfw.pytorch import private
 from devfw.pytorch.examples import Answer, Example, alike
-from devfw.pytorch.functional import identity, named_arguments
+from devfw.pytorch.functional import identity, named_arguments, storage_of
 from devfw.pytorch.private import pytree
 
 _CLOSED = {*sys.stdlib_module_names, "torch", "numpy", "devfw"}  # Their objects hold no state of a model's.
@@ -44,7 +44,7 @@ def _entries(table: Any) -> list[tuple[Any, Any]]:
     return list(table.items() if isinstance(table, dict) else enumerate(table))
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def _holds_values(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_meta
 
 
@@ -70,7 +70,7 @@ class _Walk:
             self.leaves[path] = self._replacements.get(path, value)
             return self.leaves[path]
         if isinstance(value, torch.nn.Module):
-            self.parameters.update(filter(_is_dense, torch.nn.Module.parameters(value, recurse=False)))
+            self.parameters.update(filter(_holds_values, torch.nn.Module.parameters(value, recurse=False)))
         for table in tables:
             if id(table) not in self._saved:
                 self._saved[id(table)] = table, _entries(table)
@@ -124,7 +124,7 @@ def _written_constants(exported: ExportedProgram) -> Iterator[torch.Tensor]:
     """The plain tensors that the graph writes to, directly or through views."""
     targets = exported.graph_signature.inputs_to_lifted_tensor_constants
     storages = {
-        private.storage_id(node.meta["val"]): exported.constants[targets[node.name]]
+        storage_of(node.meta["val"]): exported.constants[targets[node.name]]
         for node in exported.graph.find_nodes(op="placeholder")
         if node.name in targets
         and type(exported.constants[targets[node.name]]) in _PLAIN
@@ -134,7 +134,7 @@ def _written_constants(exported: ExportedProgram) -> Iterator[torch.Tensor]:
         for node in (node for node in graph.nodes if isinstance(node.target, private.OpOverload)):
             pairs = zip(private.schema(node.target).arguments, named_arguments(node).values(), strict=True)
             for written in pytree.tree_leaves([value for parameter, value in pairs if parameter.is_write]):
-                if written is not None and (storage := private.storage_id(written.meta["val"])) in storages:
+                if written is not None and (storage := storage_of(written.meta["val"])) in storages:
                     yield storages[storage]
 
 

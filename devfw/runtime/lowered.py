@@ -8,7 +8,7 @@ from typing import Any
 from devfw import sizes
 from devfw.errors import ProgramError
 from devfw.ir import Graph, Node, ops
-from devfw.lowering.scope import Scope
+from devfw.lowering.scope import Scope, source_of
 from devfw.passes import optimize
 from devfw.program import Program, Ref, StateRef
 from devfw.runtime import tensors
@@ -40,7 +40,7 @@ class Lowered:
         known: dict[Ref | StateRef, Any] = dict(zip(stage.inputs, given, strict=True))
         scope = Scope(program.weights, known | {StateRef(name): node for name, node in state.items()})
         for call in stage.calls:
-            self.guards.cause = f"{call.op} ({call.label})" if call.label else call.op
+            self.guards.cause = source_of(call)
             scope.lower([call])
         outputs = [scope.resolve(argument) for argument in stage.outputs]
         updates = {name: scope.resolve(argument) for name, argument in stage.updates.items()}

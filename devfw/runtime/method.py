@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from devfw.errors import Error
 from devfw.program import Method
 from devfw.runtime import in_place, tensors
 from devfw.runtime.check import CheckReport, check
@@ -61,8 +60,7 @@ class ReadyMethod:
 
     def _run(self, values: list[Any], on_device: bool = False, watch: Watcher | None = None) -> list[Any]:
         with self._session.lock:
-            if self._session.is_closed:
-                raise Error("the model is closed. Load or compile it again.")
+            self._session.require_open()
             return self._procedure.run(values, on_device, watch)
 
     def _run_in_place(self, values: list[Any], leaves: Sequence[Any], on_device: bool) -> list[Any]:

@@ -54,6 +54,10 @@ class Session:
     def lock(self) -> threading.RLock:
         return self.locks.call
 
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise Error("the model is closed. Load or compile it again.")
+
     def reset(self) -> None:
         with self.lock:
             # Backends only borrow their inputs, so the program's own arrays are safe to start from.
@@ -74,8 +78,7 @@ class Session:
             if aside:
                 with self.locks.call_released(True):
                     stack.enter_context(self.locks.turn)
-            if self.is_closed:
-                raise Error("the model is closed. Load or compile it again.")
+            self.require_open()
             yield
 
     def planned(self, lower: Callable[[], Lowered], aside: bool) -> Lowered:

@@ -21,7 +21,7 @@ from devfw.support.wording import cause
 
 _log = logging.getLogger(__name__)
 _MOST_FORMS = 64
-_MOST_SETBACKS = 3  # After so many traces in a row have failed with symbols, none is tried.
+_MOST_SETBACKS = 3  # After so many traces or rebindings have failed with symbols, no more are traced.
 
 
 class StageRunner:
