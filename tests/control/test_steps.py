@@ -2,6 +2,7 @@
 
 import _thread
 import dataclasses
+import signal
 
 import numpy as np
 import pytest
@@ -198,6 +199,15 @@ def test_a_stage_that_another_thread_divides_meanwhile_does_its_work_once():
     assert visited == [step]
 
 
+@pytest.fixture
+def _interruptible():
+    """A shell's background job starts with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_interruptible")
 def test_ctrl_c_ends_an_endless_loop(device):
     def endless(call):
         if call.op != "higher_order.while_loop":
