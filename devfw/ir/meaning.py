@@ -165,12 +165,16 @@ def _attention(node: Node, q: Array, k: Array, v: Array, *rest: Array) -> Any:
     return weights @ v / np.where(total == 0, 1, total)
 
 
-def _dequantize(node: Node, codes: Array, scales: Array) -> Any:
-    bits = node.attrs["bits"]
-    if bits == 4:
+def _dequantize(node: Node, codes: Array, scales: Array, *rest: Array) -> Any:
+    bits, extras = node.attrs["bits"], dict(zip(node.attrs["extras"], rest, strict=True))
+    if bits < 8:
         codes = np.stack([codes & 15, codes >> 4], axis=-1)
-    groups = codes.reshape(*scales.shape, -1).astype(node.dtype) - 2 ** (bits - 1)
-    return (groups * _wide(scales)[..., None]).reshape(node.shape)
+    if "high" in extras:
+        shifts = np.arange(0, 8, bits - 4, dtype=codes.dtype).reshape(-1, 1, 2)
+        high = extras["high"].reshape(-1, 1, 4, 1) >> shifts & 2 ** (bits - 4) - 1
+        codes = codes | high.reshape(codes.shape) << 4
+    groups = (codes.reshape(*scales.shape, -1).astype(node.dtype) - 2 ** (bits - 1)) * _wide(scales)[..., None]
+    return (groups + _wide(extras["offsets"])[..., None] if "offsets" in extras else groups).reshape(node.shape)
 
 
 _OTHERS: dict[str, Any] = {

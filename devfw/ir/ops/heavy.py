@@ -113,15 +113,30 @@ def attention(
     return make("attention", (q, k, v, *extras.values()), shape, dtype, **attrs)
 
 
-def dequantize(codes: Node, scales: Node, *, bits: int) -> Node:
-    """The float32 [N, K] weight that two constants hold packed. It is a constant, so no backend meets this op.
+def dequantize(codes: Node, scales: Node, *, bits: int, offsets: Node | None = None, high: Node | None = None) -> Node:
+    """The float32 [N, K] weight that constants hold packed. It is a constant, so no backend meets this op.
 
-    `codes` is uint8 [N, K * bits / 8] and holds each value plus 2 ** (bits - 1); with 4 bits the even k is in the low
-    half of a byte. `scales` is a float [N, K / group].
+    A value is `(code - 2 ** (bits - 1)) * scale + offset`. `scales` and `offsets` are floats [N, K / group], and may be
+    packed weights themselves. `codes` is uint8, with a byte for each code of 8 bits. Of a code of 4, 5 or 6 bits it has
+    the low four, with the even k in the low half of a byte.
+
+    `high` is uint8 [N, K * (bits - 4) / 8], and has the rest of 5 or 6 bits. Four bytes of it go with a run of 32 or 16
+    values. Byte `b` has, from its lowest bit up, the fields of the values 2b, 2b + 1, 2b + 8, 2b + 9 and so on. So a
+    shift and a mask line it up with four bytes of `codes`. Groups are then a multiple of 16, and K of 32.
     """
-    valid = bits in (4, 8) and codes.ndim == scales.ndim == 2 and codes.dtype == UINT8 and scales.dtype in FLOATS
-    require(valid and is_fixed(codes) and is_fixed(scales), "dequantize", "the operands do not fit", codes, scales)
-    shape = (codes.shape[0], codes.shape[1] * 8 // bits)
-    fits = scales.shape[0] == shape[0] and scales.shape[1] > 0 and shape[1] % scales.shape[1] == 0
+    extras = {name: x for name, x in (("offsets", offsets), ("high", high)) if x is not None}
+    operands = (codes, scales, *extras.values())
+    valid = bits in (4, 5, 6, 8) and codes.dtype == UINT8 and scales.dtype in FLOATS
+    require(
+        valid and all(x.ndim == 2 and is_fixed(x) for x in operands), "dequantize", "the operands do not fit", *operands
+    )
+    rows, depth = shape = (codes.shape[0], codes.shape[1] * (1 if bits == 8 else 2))
+    fits = scales.shape[0] == rows and scales.shape[1] > 0 and depth % scales.shape[1] == 0
     require(fits, "dequantize", "the scales do not divide the weight into groups", codes, scales)
-    return make("dequantize", (codes, scales), shape, FLOAT32, bits=bits)
+    fits = offsets is None or (offsets.shape == scales.shape and offsets.dtype in FLOATS)
+    require(fits, "dequantize", "the offsets do not match the scales", scales, offsets)
+    if bits in (5, 6) or high is not None:
+        fits = high is not None and bits < 8 and (high.dtype, high.shape) == (UINT8, (rows, depth * (bits - 4) // 8))
+        fits = fits and bits > 4 and depth % 32 == 0 and depth // scales.shape[1] % 16 == 0
+        require(fits, "dequantize", f"the high bits do not fit codes of {bits}", codes, scales, high)
+    return make("dequantize", operands, shape, FLOAT32, bits=bits, extras=tuple(extras))

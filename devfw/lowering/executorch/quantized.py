@@ -26,9 +26,9 @@ def _limits(dtype: DType | None, low: float | None, high: float | None) -> tuple
 
 
 @lowers("devfw.dequantize.default")
-def packed_weight(codes: Node, scales: Node, bits: int) -> Node:
+def packed_weight(codes: Node, scales: Node, bits: int, offsets: Node | None = None, high: Node | None = None) -> Node:
     """See `devfw.ir.ops.dequantize`."""
-    return ops.dequantize(codes, scales, bits=bits)
+    return ops.dequantize(codes, scales, bits=bits, offsets=offsets, high=high)
 
 
 @lowers("quantized_decomposed.quantize_per_tensor.default", "quantized_decomposed.quantize_per_tensor.tensor")

@@ -1,0 +1,102 @@
+"""Finding the packed form behind a quantized weight."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from devfw.ir import dtypes, ops
+from devfw.ir.dtypes import FLOAT32, INT32
+from devfw.ir.node import Constant, Node
+
+REACH = 16  # Ops to look back through. No exporter puts more between a weight and its use.
+
+
+class Quantized(NamedTuple):
+    """The operands of `ops.dequantize`, which describes them. All are constants."""
+
+    codes: Node
+    scales: Node
+    bits: int
+    offsets: Node | None = None
+    high: Node | None = None
+
+    @staticmethod
+    def of(matrix: Node | None) -> Quantized | None:
+        """The packed form of an [N, K] matrix, such as another one's scales, if it has one."""
+        return None if matrix is None or matrix.ndim != 2 else _packed(matrix, REACH, transposed=False)
+
+    @property
+    def depth(self) -> int:
+        return self.codes.shape[1] * (1 if self.bits == 8 else 2)
+
+    @property
+    def group(self) -> int:
+        """How many values share a scale."""
+        return self.depth // self.scales.shape[1]
+
+    @property
+    def form(self) -> Hashable:
+        """What weights must have in common to stay packed when their rows are joined."""
+        return self.bits, self.group, _form(self.scales), _form(self.offsets)
+
+    def picked(self, entries: int, indices: Node) -> Node:
+        """The float32 [indices, values] of some of the `entries` equal runs of rows. Nothing else is unpacked."""
+
+        def pick(part: Node) -> Node:
+            if (inner := Quantized.of(part)) is not None:
+                return inner.picked(entries, indices)
+            return ops.gather(ops.reshape(part, (entries, -1)), indices, 0)
+
+        codes = ops.cast(pick(self.codes), INT32)
+        if self.bits < 8:
+            codes = _fields(codes, (indices.size, -1, 1), 4, (2,))
+        if self.high is not None:
+            width = self.bits - 4
+            high = _fields(ops.cast(pick(self.high), INT32), (indices.size, -1, 1, 4, 1), width, (4 // width, 1, 2))
+            codes = ops.reshape(codes, high.shape) + high * 16
+
+        def by_group(part: Node) -> Node:
+            return ops.reshape(ops.cast(pick(part), FLOAT32), (indices.size, -1, 1))
+
+        steps = ops.reshape(ops.cast(codes - 2 ** (self.bits - 1), FLOAT32), (indices.size, -1, self.group))
+        values = steps * by_group(self.scales)
+        return ops.reshape(values if self.offsets is None else values + by_group(self.offsets), (indices.size, -1))
+
+
+def _fields(bytes_: Node, shape: Sequence[int], width: int, arrangement: Sequence[int]) -> Node:
+    shifts = ops.constant(np.arange(0, 8, width).reshape(arrangement), INT32)
+    return ops.pointwise("shr", ops.reshape(bytes_, shape), shifts) & (2**width - 1)
+
+
+def _form(part: Node | None) -> Hashable:
+    inner = Quantized.of(part)
+    return inner.form if inner else None if part is None else part.dtype
+
+
+def quantized(weight: Node) -> Quantized | None:
+    """The packed [N, K] form of a matmul's [K, N] operand, if it has one. Casts to other floats are passed over."""
+    return _packed(weight, REACH, transposed=True) if weight.ndim == 2 else None
+
+
+def _packed(weight: Node, reach: int, *, transposed: bool) -> Quantized | None:
+    node = ops.origin(weight)
+    if node is weight or not reach:
+        return None
+    if node.op == "dequantize":
+        codes, scales, *extras = node.inputs
+        named = dict(zip(node.attrs["extras"], extras, strict=True))
+        is_stored = isinstance(codes, Constant) and not transposed
+        return Quantized(codes, scales, node.attrs["bits"], **named) if is_stored else None
+    if node.op == "permute" or (node.op == "cast" and node.dtype in dtypes.FLOATS):
+        return _packed(node.inputs[0], reach - 1, transposed=transposed != (node.op == "permute"))
+    if node.op != "concat" or node.attrs["axis"] != int(transposed):
+        return None
+    parts = [part for x in node.inputs if (part := _packed(x, reach - 1, transposed=transposed))]
+    if len(parts) < len(node.inputs) or len({part.form for part in parts}) > 1:
+        return None
+    names = [name for name, value in parts[0]._asdict().items() if isinstance(value, Node)]
+    joined = {name: ops.concat([getattr(part, name) for part in parts], 0) for name in names}
+    return Quantized(**joined, bits=parts[0].bits)
