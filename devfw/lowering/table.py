@@ -7,6 +7,9 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 # Saved programs name these entries, so an entry keeps its name and its arguments for good.
 TABLE: dict[str, Callable[..., Any]] = {}
+# The entries that draw random numbers. Each takes the keyword `key`: an int32[4] node, with a 64-bit seed and the
+# 64-bit number of the draw.
+RANDOM: set[str] = set()
 
 
 def lowers(*names: str) -> Callable[[Lowering], Lowering]:

@@ -15,7 +15,7 @@ from devfw.lowering.deferred import CHUNKS, Deferred
 from devfw.lowering.scope import Scope, host_reason, table_name
 from devfw.program import Block, Call, Method, Ref, StateRef, walk
 from devfw.program.builder import Builder
-from devfw.runtime import stages, tensors
+from devfw.runtime import draws, stages, tensors
 from devfw.runtime.fallbacks import Fallback, refusal, summary
 from devfw.runtime.plan import Watcher
 from devfw.runtime.session import Session
@@ -50,7 +50,9 @@ class Procedure:
             for call in walk.every_call(walk.body(method))
             if (reason := host_reason(call))
         ]
-        self._only = self._steps[0] if len(self._steps) == 1 and isinstance(self._steps[0], _Graph) else None
+        self._draws = draws.has_draws(method.calls)
+        first, *others = self._steps
+        self._only = first if isinstance(first, _Graph) and not (others or self._draws) else None
 
     @property
     def first_runner(self) -> StageRunner:
@@ -68,7 +70,7 @@ class Procedure:
                 return self._only.runner.run(values, on_device, watch)
             except Deferred as deferred:
                 self._only.divide(deferred)
-        frame = Frame(self._session, values, on_device, watch)
+        frame = Frame(self._session, values, on_device, watch, draws.new_seed() if self._draws else 0)
         go_through(self._steps, lambda step: step.run(frame))
         return frame.results
 
@@ -133,27 +135,37 @@ class _Maker:
 
 class _Graph(Step):
     def __init__(self, stage: Stage, maker: _Maker, check: Check | None, is_last: bool) -> None:
-        self.runner = StageRunner(stage, maker.session, check)
+        self._draws = draws.has_draws(stage.calls)
+        if self._draws:
+            keyed = draws.keyed(stage, maker.builder)
+            self.runner = StageRunner(keyed, maker.session, check and (lambda values: check(values[:-1])))
+        else:
+            self.runner = StageRunner(stage, maker.session, check)
         self.fallbacks: Sequence[Fallback] = ()
         self._stage, self._maker = stage, maker
         self._check, self._is_last = check, is_last
 
-    def run(self, frame: Frame) -> None:
+    def _inputs(self, frame: Frame) -> list[Any]:
         values = [frame.get(ref) for ref in self._stage.inputs]
+        return [*values, draws.key_of(frame.seed, frame.runs)] if self._draws else values
+
+    def run(self, frame: Frame) -> None:
+        values = self._inputs(frame)
         if self._is_last:
             frame.results = self.runner.run(values, frame.on_device, frame.watch)
         else:
             frame.set(self._stage.outputs, self.runner.run(values, not self._stage.for_host, frame.watch))
+        frame.runs += self._draws
 
     def rehearse(self, frame: Frame) -> None:
-        values = [frame.get(ref) for ref in self._stage.inputs]
+        values = self._inputs(frame)
         self.fallbacks = self.runner.prepare(values).plan.fallbacks
         if not self._is_last:
             frame.set(self._stage.outputs, self._example_outputs(values))
 
     def _example_outputs(self, values: Sequence[Any]) -> list[Any]:
         program = self._maker.session.program
-        given: dict[Any, Any] = dict(zip(self._stage.inputs, values, strict=True))
+        given: dict[Any, Any] = dict(zip(self.runner.stage.inputs, values, strict=True))
         given.update({StateRef(name): first for name, first in program.state.items()})
         try:
             nodes = {
@@ -163,15 +175,16 @@ class _Graph(Step):
         except Unsupported:  # A type that only torch computes in.
             raise NotYetKnown from None
         scope = Scope(program.weights, nodes)
-        scope.lower(self._stage.calls)
+        scope.lower(self.runner.stage.calls)
         outputs = map(scope.resolve, self._stage.outputs)
         return [example(x.shape, x.dtype) if isinstance(x, Node) else x for x in outputs]
 
     def divide(self, deferred: Deferred) -> None:
         """Give way to the same calls with the deferred one rewritten."""
         assert deferred.write is not None  # `split` has taken out the others.
-        new = stages.rewritten(deferred.call, deferred.write, self._maker.builder)
-        calls = [part for call in self._stage.calls for part in (new if call is deferred.call else [call])]
+        calls = list(self._stage.calls)
+        at = [call is deferred.call for call in self.runner.stage.calls[-len(calls) :]].index(True)
+        calls[at : at + 1] = stages.rewritten(calls[at], deferred.write, self._maker.builder)
         whole = dataclasses.replace(self._stage, calls=calls)
         self.instead = self._maker.steps(whole, self._check, is_last=self._is_last)
 

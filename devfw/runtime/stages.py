@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from devfw.errors import ProgramError
 from devfw.lowering.deferred import ITEM, WHILE, AlwaysDeferred, Writer
 from devfw.lowering.scope import host_reason, source_of, table_name
-from devfw.lowering.table import TABLE
+from devfw.lowering.table import RANDOM, TABLE
 from devfw.program import Argument, Block, Call, Ref, StateRef, walk
 from devfw.program.builder import Builder
 
@@ -128,7 +128,9 @@ class _Schedule:
 
     def _is_recipe(self, call: Call, read: Sequence[Ref]) -> bool:
         """A number stays one between stages, so that it needs no tensor of a type that the device may lack."""
-        if not call.results or any(isinstance(part, StateRef | Block) for part, _ in walk.parts(call.args)):
+        if not call.results or call.op in RANDOM:
+            return False
+        if any(isinstance(part, StateRef | Block) for part, _ in walk.parts(call.args)):
             return False
         return call.op == _FROM_NUMBER or all(self._producers.get(ref) in self._recipes for ref in read)
 

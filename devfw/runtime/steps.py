@@ -34,8 +34,12 @@ REHEARSAL_ENDS = (NotYetKnown, InputError, ProgramError)
 class Frame:
     """The values of one call of a method, its blocks' included. In a rehearsal, only their shapes and types count."""
 
-    def __init__(self, session: Session, inputs: Sequence[Any], on_device: bool, watch: Watcher | None) -> None:
+    def __init__(
+        self, session: Session, inputs: Sequence[Any], on_device: bool, watch: Watcher | None, seed: int = 0
+    ) -> None:
         self.session, self.on_device, self.watch = session, on_device, watch
+        self.seed = seed
+        self.runs = 0  # Of graphs that draw random numbers.
         self.results: list[Any] = []
         self._values: dict[Argument, Any] = {Ref(position): value for position, value in enumerate(inputs)}
 

@@ -218,7 +218,7 @@ def doubled_in_place(x):
 FALLBACKS = {
     "custom op": (lambda x: halve(x + 1).relu(), "custom op"),
     "custom op in place": (doubled_in_place, "custom op"),
-    "random": (lambda x: x + torch.randn_like(x), "random numbers"),
+    "random": (lambda x: x + torch.poisson(x.abs()), "random numbers"),
     "complex": (lambda x: (torch.fft.rfft(x + 1)[..., 1:] * 2j).abs().sum(0), "complex numbers"),
     "matrix inverse": (lambda x: torch.linalg.inv(x @ x.t() + torch.eye(3)) * 2, "no lowering"),
 }

@@ -22,8 +22,8 @@ def test_matches_eager(name, device):
     assert_runs_like_eager(*CASES[name], device, program_of(name))
 
 
-# Random numbers, complex numbers, in-place forms, and what export answers by itself.
-NOT_LOWERED = {"rand", "randn", "randperm", "native_dropout", "_fft_r2c", "_fft_c2r"}
+# Complex numbers, in-place forms, and what export answers by itself.
+NOT_LOWERED = {"_fft_r2c", "_fft_c2r"}
 NOT_LOWERED |= {"sym_stride", "sym_storage_offset", "sym_is_contiguous"}
 
 

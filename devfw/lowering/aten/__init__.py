@@ -14,6 +14,8 @@ from devfw.lowering.aten import (  # noqa: F401
     counted,
     creation,
     distances,
+    distributions,
+    dropout,
     flow,
     indexing,
     joins,
