@@ -7,8 +7,9 @@ from devfw.fusion.layout import Layout
 from devfw.fusion.listing import Listing
 from devfw.fusion.memory import Arena, plan_memory
 from devfw.fusion.merge import Merger
-from devfw.fusion.weights import Quantized, quantized, unwidened
+from devfw.fusion.weights import unwidened
 from devfw.ir import Graph
+from devfw.ir.packed import Quantized, quantized
 from devfw.support import debug
 
 __all__ = [

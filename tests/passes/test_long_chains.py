@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import devfw
-from devfw.fusion.weights import quantized, unwidened
+from devfw.fusion import quantized, unwidened
 from devfw.ir import Graph, evaluate, ops
 from devfw.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64
 from devfw.passes import optimize
