@@ -7,6 +7,7 @@ gathers fuse into their neighbours, so lowerings use them freely and are sparing
 from devfw.lowering.aten import (  # noqa: F401
     activations,
     arithmetic,
+    backward,
     bags,
     boxes,
     control,
@@ -20,7 +21,9 @@ from devfw.lowering.aten import (  # noqa: F401
     indexing,
     joins,
     logic,
+    losses,
     normalization,
+    optimizers,
     ordering,
     pooling,
     products,

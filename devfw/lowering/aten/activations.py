@@ -79,6 +79,12 @@ def log_sigmoid(x: Node) -> Node:
     return ops.minimum(x, 0) - log1p(exp(-absolute(x)))
 
 
+@aten("log_sigmoid_forward")
+def log_sigmoid_with_buffer(x: Node) -> tuple[Node, Node]:
+    wide = ops.widen(x)
+    return ops.cast(log_sigmoid(wide), x.dtype), ops.cast(exp(-absolute(wide)), x.dtype)
+
+
 @elementwise("logit", to_float=True)
 def logit(x: Node, eps: float | None = None) -> Node:
     if eps is not None and eps >= 0:

@@ -36,6 +36,16 @@ def rsub(a: Node, b: Node, alpha: Scalar = 1) -> Node:
     return sub(b, a, alpha)
 
 
+@elementwise("addcmul", operands=4)
+def addcmul(x: Node, a: Node, b: Node, value: Node) -> Node:
+    return x + value * a * b
+
+
+@elementwise("addcdiv", operands=4)
+def addcdiv(x: Node, a: Node, b: Node, value: Node) -> Node:
+    return x + value * a / b
+
+
 def _rounds_down(rest: Node, divisor: Node) -> Node:
     """Where the truncated quotient is one more than the floor."""
     return ~equal(rest, 0) & ((rest < 0) ^ (divisor < 0))

@@ -25,7 +25,7 @@ def stack(parts: Sequence[Node], dim: int = 0) -> Node:
     return cat([unsqueeze(part, dim) for part in parts], dim)
 
 
-def _padded_axes(x: Node, widths: Ints) -> Iterator[tuple[int, int, int]]:
+def padded_axes(x: Node, widths: Ints) -> Iterator[tuple[int, int, int]]:
     """(axis, before, after). torch lists the last axis first."""
     require(len(widths) % 2 == 0 and len(widths) <= 2 * x.ndim, f"the padding {list(widths)} does not fit {x}")
     return zip(reversed(range(x.ndim)), widths[::2], widths[1::2], strict=False)
@@ -35,13 +35,13 @@ def _padded_axes(x: Node, widths: Ints) -> Iterator[tuple[int, int, int]]:
 def constant_pad(x: Node, widths: Ints, value: Scalar = 0) -> Node:
     """A negative width cuts."""
     pairs = [(0, 0)] * x.ndim
-    for axis, before, after in _padded_axes(x, widths):
+    for axis, before, after in padded_axes(x, widths):
         x = ops.narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
         pairs[axis] = (max(before, 0), max(after, 0))
     return ops.pad(x, pairs, value)
 
 
-def _padded_positions(mode: str, size: int, before: int, after: int) -> Array:
+def padded_positions(mode: str, size: int, before: int, after: int) -> Array:
     source = positions(size + before + after) - before
     if mode == "reflect":
         return np.asarray(size - 1 - np.abs(size - 1 - np.abs(source)))
@@ -53,7 +53,7 @@ def pad(x: Node, widths: Ints, mode: str = "constant", value: float | None = Non
     if mode == "constant":
         return constant_pad(x, widths, value or 0)
     require(mode in ("reflect", "replicate", "circular"), f"unknown padding mode {mode!r}")
-    for axis, before, after in _padded_axes(x, widths):
+    for axis, before, after in padded_axes(x, widths):
         if mode == "circular":
             x = ops.narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
             before, after = max(before, 0), max(after, 0)
@@ -62,7 +62,7 @@ def pad(x: Node, widths: Ints, mode: str = "constant", value: float | None = Non
             mode != "reflect" or max(before, after) < size, f"the padding {list(widths)} is too wide to reflect {x}"
         )
         if before or after:
-            x = take_by(x, axis, [size + before + after], _padded_positions, mode, size, before, after)
+            x = take_by(x, axis, [size + before + after], padded_positions, mode, size, before, after)
     return x
 
 

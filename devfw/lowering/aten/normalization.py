@@ -8,7 +8,7 @@ import numpy as np
 from devfw.ir import Node, dtypes, ops
 from devfw.ir.dtypes import FLOAT32, DType
 from devfw.lowering.aten.common import Ints, along, at_least_1d, aten, equal, require, sqrt
-from devfw.lowering.aten.reductions import mean, reduce, variance
+from devfw.lowering.aten.reductions import channel_sums, mean, reduce, variance
 from devfw.lowering.aten.views import flatten
 
 
@@ -70,21 +70,24 @@ def rms_norm(x: Node, shape: Ints, weight: Node | None = None, eps: float | None
     return _affine(_normalized(x, shape, eps, center=False), weight, None, x.dtype)
 
 
-@aten("_weight_norm")
-def weight_norm(direction: Node, length: Node, dim: int = 0) -> Node:
-    """Every axis but `dim` is normalized. -1 means all."""
+@aten("_weight_norm_interface")
+def weight_norm(direction: Node, length: Node, dim: int = 0) -> tuple[Node, Node]:
+    """Every axis but `dim` is normalized. -1 means all. Also gives the norms."""
     wide = ops.widen(direction)
     norms = sqrt(ops.reduce(wide * wide, "sum", [axis for axis in range(wide.ndim) if axis != dim], keep=True))
-    return ops.cast(wide * (ops.widen(length) / norms), direction.dtype)
+    return ops.cast(wide * (ops.widen(length) / norms), direction.dtype), norms
 
 
-def _grouped(x: Node, groups: int) -> Node:
+aten("_weight_norm")(lambda *args: weight_norm(*args)[0])
+
+
+def grouped(x: Node, groups: int) -> Node:
     return ops.reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
 
 
 @aten("group_norm")
 def group_norm(x: Node, groups: int, weight: Node | None, bias: Node | None, eps: float, *_: object) -> Node:
-    normalized = ops.reshape(ops.norm(_grouped(ops.widen(x), groups), eps, center=True), x.shape)
+    normalized = ops.reshape(ops.norm(grouped(ops.widen(x), groups), eps, center=True), x.shape)
     return _affine(normalized, _per_channel(weight, x), _per_channel(bias, x), x.dtype)
 
 
@@ -93,7 +96,7 @@ def native_group_norm(
     x: Node, weight: Node | None, bias: Node | None, _batch: int, _channels: int, _area: int, groups: int, eps: float
 ) -> tuple[Node, ...]:
     dtype = x.dtype if weight is None else weight.dtype
-    return group_norm(x, groups, weight, bias, eps), *_statistics(_grouped(x, groups), [2], eps, dtype, keep=False)
+    return group_norm(x, groups, weight, bias, eps), *_statistics(grouped(x, groups), [2], eps, dtype, keep=False)
 
 
 def _scale_and_shift(x: Node, weight: Node | None, bias: Node | None, center: Node, spread: Node, eps: float) -> Node:
@@ -112,18 +115,26 @@ def inference_batch_norm(
     return _scale_and_shift(x, weight, bias, center, spread, eps), nothing, nothing
 
 
-def _batch_axes(x: Node) -> list[int]:
-    return [0, *range(2, x.ndim)]
+def _batch_statistics(x: Node) -> tuple[Node, Node, int]:
+    """Each channel's mean, its sum of squared deviations, and how many elements it has."""
+    wide, count = ops.widen(x), math.prod((x.shape[0], *x.shape[2:]))
+    center = channel_sums(wide) / count
+    deviation = wide - along(center, 1, x.ndim)
+    return center, channel_sums(deviation * deviation), count
 
 
 @aten("_native_batch_norm_legit.no_stats")
 def batch_norm_from_batch(
     x: Node, weight: Node | None, bias: Node | None, _training: bool, _momentum: float, eps: float
 ) -> tuple[Node, ...]:
-    channels = ops.move_axis(ops.widen(x), 1, 0)
-    normalized = ops.move_axis(_normalized(channels, channels.shape[1:], eps, center=True), 0, 1)
-    result = _affine(normalized, _per_channel(weight, x), _per_channel(bias, x), x.dtype)
-    return result, *_statistics(x, _batch_axes(x), eps, x.dtype if weight is None else weight.dtype, keep=False)
+    center, squares, count = _batch_statistics(x)
+    if x.shape[0] == 1 and x.ndim > 2:  # So instance norm arrives. Its channels are rows, which the fused op takes.
+        normalized = _normalized(x, x.shape[2:], eps, center=True)
+        result = _affine(normalized, _per_channel(weight, x), _per_channel(bias, x), x.dtype)
+    else:
+        result = _scale_and_shift(x, weight, bias, center, squares / count, eps)
+    dtype = x.dtype if weight is None else weight.dtype
+    return result, ops.cast(center, dtype), ops.cast(1 / sqrt(squares / count + eps), dtype)
 
 
 @aten("_native_batch_norm_legit_functional")
@@ -144,8 +155,8 @@ def tracking_batch_norm(
     def blend(old: Node, new: Node) -> Node:
         return ops.cast(ops.cast(old, new.dtype) * (1 - momentum) + new * momentum, old.dtype)
 
-    axes = _batch_axes(x)
-    tracked = blend(center, mean(ops.widen(x), axes)), blend(spread, variance(x, axes, 1, keep=False))
+    batch_center, squares, count = _batch_statistics(x)
+    tracked = blend(center, batch_center), blend(spread, squares / (count - 1))
     return *batch_norm_from_batch(x, weight, bias, training, momentum, eps), *tracked
 
 

@@ -69,27 +69,27 @@ def _average_pool(
             counts = counts * window[axis]
         else:
             geometry = (count, size, window[axis], stride[axis], padding[axis], margin)
-            counts = counts * along(ops.table((count,), sums.dtype, _covered, *geometry), 1 + axis, sums.ndim)
+            counts = counts * along(ops.table((count,), sums.dtype, covered, *geometry), 1 + axis, sums.ndim)
     return _channels_first(ops.cast(sums / counts, x.dtype), x)
 
 
-def _covered(count: int, size: int, window: int, stride: int, padding: int, margin: int) -> Array:
+def covered(count: int, size: int, window: int, stride: int, padding: int, margin: int) -> Array:
     """How much of each window lies on the image, or within `margin` of it."""
     starts = positions(count) * stride - padding
     return np.minimum(starts + window, size + margin) - np.maximum(starts, -margin)
 
 
-def _adaptive_lengths(size: int, count: int) -> Array:
+def adaptive_lengths(size: int, count: int) -> Array:
     return -(-(positions(count) + 1) * size // count) - positions(count) * size // count
 
 
 def _longest_window(size: int, count: int) -> int:
-    return int(_adaptive_lengths(size, count).max(initial=1))
+    return int(adaptive_lengths(size, count).max(initial=1))
 
 
-def _adaptive_places(size: int, count: int) -> Array:
+def adaptive_places(size: int, count: int) -> Array:
     """The positions in each window, with the last repeated to make all as long."""
-    steps = np.minimum(positions(_longest_window(size, count)), _adaptive_lengths(size, count)[:, None] - 1)
+    steps = np.minimum(positions(_longest_window(size, count)), adaptive_lengths(size, count)[:, None] - 1)
     places: Array = (positions(count) * size // count)[:, None] + steps
     return places
 
@@ -97,7 +97,7 @@ def _adaptive_places(size: int, count: int) -> Array:
 def _adaptive_windows(x: Node, axis: int, count: int) -> Node:
     """One axis as two: the window, and the place in it."""
     size = x.shape[axis]
-    return take_by(x, axis, (count, apply(_longest_window, size, count)), _adaptive_places, size, count)
+    return take_by(x, axis, (count, apply(_longest_window, size, count)), adaptive_places, size, count)
 
 
 def _regular_window(x: Node, counts: Ints) -> list[int] | None:
@@ -119,7 +119,7 @@ def _adaptive_average_pool(rank: int, x: Node, counts: Ints) -> Node:
     result = ops.widen(x)
     for axis, count in enumerate(counts, x.ndim - rank):
         windows = _adaptive_windows(result, axis, count)
-        lengths = ops.table((count,), INT32, _adaptive_lengths, x.shape[axis], count)
+        lengths = ops.table((count,), INT32, adaptive_lengths, x.shape[axis], count)
         counted = along(iota(windows.shape[axis + 1]), axis + 1, windows.ndim) < along(lengths, axis, windows.ndim)
         sums = ops.reduce(ops.where(counted, windows, 0), "sum", [axis + 1])
         result = sums / along(ops.cast(lengths, sums.dtype), axis, x.ndim)

@@ -3,7 +3,7 @@
 import math
 
 from devfw.ir import Node, dtypes, ops
-from devfw.ir.dtypes import BOOL, INT32
+from devfw.ir.dtypes import BOOL, INT32, DType
 from devfw.ir.node import Scalar
 from devfw.lowering.aten.arithmetic import scaled
 from devfw.lowering.aten.common import aten, iota, require
@@ -54,6 +54,15 @@ def bilinear(first: Node, second: Node, weight: Node, bias: Node | None = None) 
     return ops.cast(linear(flatten(outer, -2), flatten(ops.widen(weight), 1), bias), first.dtype)
 
 
+def default_scale(query: Node) -> float:
+    return float(max(query.shape[-1], 1) ** -0.5)
+
+
+def additive(mask: Node, dtype: DType) -> Node:
+    """A mask of attention as what it adds to the scores."""
+    return ops.where(mask, ops.constant(0, dtype), -math.inf) if mask.dtype == BOOL else ops.cast(mask, dtype)
+
+
 @aten("scaled_dot_product_attention")
 def attention(
     query: Node,
@@ -82,12 +91,12 @@ def attention(
         return ops.reshape(x, (math.prod(x.shape[:-3]), *x.shape[-3:]))
 
     if mask is not None and mask.dtype == BOOL:
-        mask = ops.where(mask, ops.constant(0, dtypes.widened(query.dtype)), -math.inf)
+        mask = additive(mask, dtypes.widened(query.dtype))
     result = ops.attention(
         four_axes(query, heads),
         four_axes(key, shared_heads),
         four_axes(value, shared_heads),
-        max(query.shape[-1], 1) ** -0.5 if scale is None else scale,
+        default_scale(query) if scale is None else scale,
         mask=None if mask is None else four_axes(mask),
         limit=iota(query.shape[-2]) + 1 if causal else None,
     )

@@ -38,6 +38,17 @@ def total(x: Node, dims: Dims = None, keep: bool = False, dtype: DType | None = 
     return reduce("sum", accumulating(x, dtype), dims, keep)
 
 
+def summed_to(x: Node, shape: Ints) -> Node:
+    """The sum over the axes along which `shape` would be broadcast."""
+    padded = (1,) * (x.ndim - len(shape)) + tuple(shape)
+    return ops.reshape(ops.reduce(x, "sum", [axis for axis, size in enumerate(padded) if size == 1]), shape)
+
+
+def channel_sums(x: Node) -> Node:
+    """Over every axis but the second. Each image is summed apart, which gives work enough in any layout."""
+    return ops.reduce(ops.reduce(x, "sum", range(2, x.ndim)), "sum", [0])
+
+
 @aten("prod.dim_int")
 def product(x: Node, dims: Dims = None, keep: bool = False, dtype: DType | None = None) -> Node:
     return reduce("prod", accumulating(x, dtype), dims, keep)

@@ -87,11 +87,11 @@ _FILTERS: dict[str, Filter] = {
     "smooth linear": functools.partial(_antialiased, 1),
     "smooth cubic": functools.partial(_antialiased, 2),
 }
-_MOST_FUSED_TAPS = 4  # Beyond this a reduction is cheaper than a sum written out.
+MOST_FUSED_TAPS = 4  # Beyond this a reduction is cheaper than a sum written out.
 
 
 @functools.lru_cache(maxsize=32)
-def _taps(
+def filter_taps(
     kind: str, size: int, count: int, scale: float | None, align_corners: bool, dtype: str
 ) -> tuple[Array, Array]:
     step = _step(size, count, scale, align_corners, np.dtype(dtype))
@@ -100,12 +100,12 @@ def _taps(
 
 
 def _tap_count(*geometry: Any) -> int:
-    return int(_taps(*geometry)[0].shape[1])
+    return int(filter_taps(*geometry)[0].shape[1])
 
 
 def _tap_table(part: int, tap: int | None, *geometry: Any) -> Array:
     """The places or the weights, of one tap or of all."""
-    table = _taps(*geometry)[part]
+    table = filter_taps(*geometry)[part]
     return table if tap is None else table[:, tap]
 
 
@@ -116,7 +116,7 @@ def _blend(x: Node, axis: int, kind: str, count: int, scale: float | None, align
         weights = ops.table((*shape, *(1,) * (x.ndim - axis - 1)), x.dtype, _tap_table, 1, tap, *geometry)
         return take_by(x, axis, shape, _tap_table, 0, tap, *geometry) * weights
 
-    if (taps := apply(_tap_count, *geometry)) > _MOST_FUSED_TAPS:
+    if (taps := apply(_tap_count, *geometry)) > MOST_FUSED_TAPS:
         return ops.reduce(term(None, (count, taps)), "sum", [axis + 1])
     terms = [term(tap, (count,)) for tap in range(taps)]
     return sum(terms[1:], terms[0])
@@ -137,14 +137,14 @@ def _interpolate(kind: str, x: Node, sizes: Ints, align_corners: bool, *scales: 
     return ops.cast(result, x.dtype)
 
 
-def _nearest_places(offset: float, size: int, count: int, scale: float | None) -> Array:
+def nearest_places(offset: float, size: int, count: int, scale: float | None) -> Array:
     step = _step(size, count, scale, False, FLOAT32)
     places: Array = ((positions(count).astype(FLOAT32) + offset) * step).astype(int)
     return places.clip(max=size - 1)
 
 
 def _repeats_pixels(offset: float, size: int, count: int, scale: float | None) -> bool:
-    return np.array_equal(_nearest_places(offset, size, count, scale), positions(count) // (count // size))
+    return np.array_equal(nearest_places(offset, size, count, scale), positions(count) // (count // size))
 
 
 def _nearest(offset: float, x: Node, sizes: Ints, *scales: float | None) -> Node:
@@ -152,7 +152,7 @@ def _nearest(offset: float, x: Node, sizes: Ints, *scales: float | None) -> Node
         size = x.shape[axis]
         geometry = (offset, size, count, scales[axis - 2] if scales else None)
         whole = always(count % size, 0) and apply(_repeats_pixels, *geometry)
-        x = repeat_each(x, axis, count // size) if whole else take_by(x, axis, (count,), _nearest_places, *geometry)
+        x = repeat_each(x, axis, count // size) if whole else take_by(x, axis, (count,), nearest_places, *geometry)
     return x
 
 
@@ -168,15 +168,19 @@ def _by_size_or_scale(resize: Callable[..., Node], x: Node, sizes: Ints | None, 
     return resize(x, sizes, *flags, *(scales or ()))
 
 
+NEAREST = {  # With the point of an output pixel that picks its source.
+    **{f"upsample_nearest{rank}d": 0.0 for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": 0.5 for rank in (1, 2, 3)},
+}
+INTERPOLATIONS = {
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), "linear"),
+    "upsample_bicubic2d": "cubic",
+    "_upsample_bilinear2d_aa": "smooth linear",
+    "_upsample_bicubic2d_aa": "smooth cubic",
+}
 _RESIZERS: dict[str, Callable[..., Node]] = {
-    **{f"upsample_nearest{rank}d": functools.partial(_nearest, 0.0) for rank in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{rank}d": functools.partial(_nearest, 0.5) for rank in (1, 2, 3)},
-    "upsample_linear1d": functools.partial(_interpolate, "linear"),
-    "upsample_bilinear2d": functools.partial(_interpolate, "linear"),
-    "upsample_trilinear3d": functools.partial(_interpolate, "linear"),
-    "upsample_bicubic2d": functools.partial(_interpolate, "cubic"),
-    "_upsample_bilinear2d_aa": functools.partial(_interpolate, "smooth linear"),
-    "_upsample_bicubic2d_aa": functools.partial(_interpolate, "smooth cubic"),
+    **{name: functools.partial(_nearest, offset) for name, offset in NEAREST.items()},
+    **{name: functools.partial(_interpolate, kind) for name, kind in INTERPOLATIONS.items()},
 }
 for _name, _resize in _RESIZERS.items():
     aten(_name)(_resize)

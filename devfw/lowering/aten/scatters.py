@@ -47,7 +47,7 @@ def put_rows(x: Node, axis: int, index: Node, rows: Node, combine: str = "replac
     return ops.scatter(x, places, ops.reshape(rows, places.shape), axis, combine, unique=unique or index.size == 1)
 
 
-def _rank_among_true(mask: Node) -> Node:
+def rank_among_true(mask: Node) -> Node:
     """For each true element, how many come before it. Zero elsewhere."""
     counts = ops.reshape(ops.scan(ops.cast(flatten(mask), INT32), "sum", 0), mask.shape)
     return ops.where(mask, counts - 1, 0)
@@ -61,7 +61,7 @@ def _put_by_mask(x: Node, axis: int, mask: Node, values: Node, accumulate: bool)
     if values.shape[axis] == 1:
         values = ops.reshape(values, replaced(values.shape, axis, *(1,) * mask.ndim))
     else:
-        values = ops.gather(values, _rank_among_true(mask), axis)
+        values = ops.gather(values, rank_among_true(mask), axis)
     if accumulate:
         values = ops.cast(for_arithmetic(x, x.dtype) + for_arithmetic(values, x.dtype), x.dtype)
     return ops.where(ops.reshape(mask, mask.shape + (1,) * trailing), values, x)
@@ -83,7 +83,7 @@ def index_put(x: Node, indices: Sequence[Node | None], values: Node, accumulate:
 def masked_scatter(x: Node, mask: Node, source: Node) -> Node:
     shape = ops.broadcast_shapes(x.shape, mask.shape)
     x, mask = ops.expand(x, shape), ops.expand(truth(mask), shape)
-    return ops.where(mask, ops.gather(flatten(source), _rank_among_true(mask), 0), x) if source.size else x
+    return ops.where(mask, ops.gather(flatten(source), rank_among_true(mask), 0), x) if source.size else x
 
 
 def _put_entries(x: Node, dim: int, index: Node, source: Node, combine: str, *, unique: bool = False) -> Node:
