@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from devfw.ir import Constant, Graph, Node, ops, opset
+from devfw.ir.packed import quantized
 from devfw.sizes import always
 
 
@@ -15,7 +16,9 @@ def merge_sibling_matmuls(graph: Graph) -> Graph:
         if node.op == "matmul" and isinstance(node.inputs[1], Constant) and node.inputs[1].ndim == 2:
             chain = _chain(graph, node, outputs)
             if _feeds_attention(graph, chain[-1]):
-                families[node.inputs[0], *((link.op, link.dtype) for link in chain)].append(chain)
+                packed = quantized(node.inputs[1])  # Joined with another form, it would be unpacked.
+                links = ((link.op, link.dtype) for link in chain)
+                families[node.inputs[0], packed and packed.form, *links].append(chain)
     family_of = {chain[0]: family for family in families.values() if len(family) > 1 for chain in family}
     slices: dict[Node, Node] = {}
 
