@@ -13,6 +13,8 @@ from devfw.ir import dtypes
 from devfw.ir.dtypes import INT64, Array, DType
 from devfw.ir.node import Constant, Node, Scalar, Shape
 
+PRECISE = "precise "  # Begins the key of a constant that no `precision` may round, nor what is multiplied by it.
+
 
 def require(condition: bool, op: str, problem: str, *operands: object) -> None:
     if not condition:
