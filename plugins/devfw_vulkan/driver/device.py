@@ -25,7 +25,8 @@ class LogicalDevice:
         self._queue = queue[0]
         self._queue_lock = threading.Lock()
 
-    def _create(self) -> Any:
+    def wanted(self) -> tuple[list[str], list[Any]]:
+        """The extensions to enable, and the structs of features."""
         cooperative = bool(self.physical.attrs["cooperative_matrix_shapes"])
         extensions = [_PORTABILITY_SUBSET] if _PORTABILITY_SUBSET in self.physical.extensions else []
         features = [
@@ -42,6 +43,10 @@ class LogicalDevice:
                 vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True),
                 vk.VkPhysicalDeviceSubgroupSizeControlFeatures(subgroupSizeControl=True, computeFullSubgroups=True),
             ]
+        return extensions, features
+
+    def _create(self) -> Any:
+        extensions, features = self.wanted()
         queues = [vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.physical.queue_family, pQueuePriorities=[1.0])]
         info = vk.VkDeviceCreateInfo(pQueueCreateInfos=queues, ppEnabledExtensionNames=extensions)
         api.chain(info, *features)

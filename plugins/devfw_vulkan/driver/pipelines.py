@@ -21,6 +21,8 @@ class PipelineFailed(Unsupported):
 
 
 class Pipelines:
+    flags = 0  # With which each is created.
+
     def __init__(self, device: LogicalDevice) -> None:
         self._device = device
         self._lock = threading.Lock()
@@ -61,7 +63,8 @@ class Pipelines:
         if shader.subgroup_size:
             stage.flags = api.lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             api.chain(stage, pinned)
-        info, made = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout), ffi.new("VkPipeline*")
+        info = vk.VkComputePipelineCreateInfo(flags=self.flags, stage=stage, layout=self.layout)
+        made = ffi.new("VkPipeline*")
         try:
             result = api.lib.vkCreateComputePipelines(device.handle, cache, 1, ffi.addressof(info), NULL, made)
             device.check(result, "vkCreateComputePipelines")
