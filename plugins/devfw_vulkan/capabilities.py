@@ -32,6 +32,7 @@ class Capabilities:
     units: int
     matrix: tuple[int, int, int] | None  # The cooperative matrix's M, N and K.
     subgroup_size: int
+    integer_dots: bool  # Whether a dot product of four bytes is one instruction.
     preserves_inf_nan: bool
     software: bool
     splits: bool  # Whether workgroups may share a tile: see shaders/lib/splits.glsl.
@@ -64,6 +65,7 @@ class Capabilities:
             units=attrs["compute_units"],
             matrix=max(shapes) if shapes and cooperative and lower("supports_float16") else None,
             subgroup_size=real["cooperative_matrix_subgroup_size"],
+            integer_dots=lower("supports_integer_dot_product") and attrs["accelerates_integer_dot_product"],
             preserves_inf_nan=lower("preserves_inf_nan"),
             software=attrs["device_type"] == "software",
             # A software driver gains nothing, and before Metal 3.2 one workgroup need not see what another wrote.
@@ -76,4 +78,6 @@ class Capabilities:
     def plainest(self) -> Capabilities:
         """For a second try after the driver has failed to compile a shader."""
         shared_bytes = GUARANTEED["max_shared_memory_per_block"]
-        return replace(self, matrix=None, threads=GUARANTEED["max_num_threads"], shared_bytes=shared_bytes)
+        return replace(
+            self, matrix=None, integer_dots=False, threads=GUARANTEED["max_num_threads"], shared_bytes=shared_bytes
+        )

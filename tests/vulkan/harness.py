@@ -15,13 +15,14 @@ from devfw_vulkan.options import Options
 
 # A software driver gets the smallest shaders. These make it take the rules, and so the shaders, of real GPUs.
 PROFILES = {
-    "large": {"device_type": "discrete", "compute_units": 132},
+    "large": {"device_type": "discrete", "compute_units": 132, "accelerates_integer_dot_product": True},
     "guaranteed": {
         **GUARANTEED,
         "device_type": "integrated",
         "compute_units": 4,
         "mappable_memory_size": 0,
         "supports_float16": False,
+        "supports_integer_dot_product": False,
         "preserves_inf_nan": False,
     },
 }

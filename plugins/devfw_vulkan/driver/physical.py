@@ -10,6 +10,7 @@ from devfw_vulkan.driver.api import NULL, ffi, vk
 from devfw_vulkan.driver.instance import NO_DRIVER, VERSION_1_2, Instance
 
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+INTEGER_DOT_PRODUCT = "VK_KHR_shader_integer_dot_product"
 SUBGROUP_SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 
 _TYPES = {  # Best first.
@@ -119,6 +120,8 @@ class PhysicalDevice:
         api.lib.vkGetPhysicalDeviceFeatures(self.handle, ffi.addressof(basic))
         device_type = _TYPES.get(properties.deviceType, "virtual")
         matrix_subgroup_size = self._matrix_subgroup_size(eleven.subgroupSize)
+        dots = self._features(vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(), INTEGER_DOT_PRODUCT)
+        dot_speeds = self._more(vk.VkPhysicalDeviceShaderIntegerDotProductProperties(), INTEGER_DOT_PRODUCT)
         return {
             "name": self.name,
             "device_type": device_type,
@@ -154,6 +157,8 @@ class PhysicalDevice:
             "supports_16bit_buffer": bool(
                 self._features(vk.VkPhysicalDeviceVulkan11Features()).storageBuffer16BitAccess
             ),
+            "supports_integer_dot_product": bool(dots.shaderIntegerDotProduct),
+            "accelerates_integer_dot_product": bool(dot_speeds.integerDotProduct4x8BitPackedSignedAccelerated),
             "preserves_inf_nan": bool(twelve.shaderSignedZeroInfNanPreserveFloat32),
             "cooperative_matrix_shapes": self._matrix_shapes() if matrix_subgroup_size else [],
             "cooperative_matrix_subgroup_size": matrix_subgroup_size,
