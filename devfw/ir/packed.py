@@ -38,6 +38,13 @@ class Quantized(NamedTuple):
         return self.depth // self.scales.shape[1]
 
     @property
+    def block(self) -> int | None:
+        """How many groups share a step, if the scales and any offsets are each 8-bit codes times such a step."""
+        inner = [Quantized.of(part) for part in (self.scales, self.offsets) if part is not None]
+        blocks = {part.group if part and part.bits == 8 and part.offsets is None else None for part in inner}
+        return blocks.pop() if len(blocks) == 1 else None
+
+    @property
     def form(self) -> Hashable:
         """What weights must have in common to stay packed when their rows are joined."""
         return self.bits, self.group, _form(self.scales), _form(self.offsets)

@@ -12,6 +12,7 @@ from devfw_vulkan.kernels import attention, matvec, rows
 # One workgroup has a row, so a longer one is done in pieces: for parallelism, and because Mesa bounds loops.
 _LONG_ROW = 1 << 14
 _PIECE = 1 << 10
+_NORM_REACH = 10  # Casts, reshapes and gains between a norm and a product.
 
 
 def legalize(graph: Graph, device: Capabilities, *, fuse: bool) -> Graph:
@@ -19,7 +20,7 @@ def legalize(graph: Graph, device: Capabilities, *, fuse: bool) -> Graph:
         node = ops.rebuild(node, inputs)
         if node.op == "matmul" and node.dtype in dtypes.INTEGERS:
             return _integer_matmul(node)
-        if node.op == "matmul" and fuse and matvec.weights_of(node):
+        if node.op == "matmul" and fuse and matvec.suits(node):
             return _absorb_rms_norm(node)
         if node.op == "reduce" and inputs[0].shape[-1] > _LONG_ROW:
             return _reduce(inputs[0], node.attrs["kind"])
@@ -40,20 +41,29 @@ def _absorb_rms_norm(matmul: Node) -> Node:
 
     That saves two of a language model's launches a layer. The roundings to half precision on the way are dropped.
     """
-    x, gains = matmul.inputs[0], []
-    while x.op != "norm":
-        varying = [operand for operand in x.inputs if not ops.is_fixed(operand)]
-        passable = x.op in ("cast", "mul", "reshape") and len(varying) == 1 and varying[0].dtype in dtypes.FLOATS
-        if not passable or (varying[0].size, varying[0].shape[-1:]) != (x.size, x.shape[-1:]):
-            return matmul
-        gains += [operand for operand in x.inputs if ops.is_fixed(operand)]
-        x = varying[0]
-    if x.attrs["center"] or any(gain.size not in (1, *gain.shape[-1:]) for gain in gains):
+    if (found := _norm_behind(matmul.inputs[0], _NORM_REACH)) is None:
         return matmul
+    x, *gains = found
     scaled = raw = x.inputs[0]
     for gain in gains:
         scaled = scaled * ops.reshape(gain, (-1,))
     return Node("normed_matmul", (scaled, matmul.inputs[1], raw), {"eps": x.attrs["eps"]}, matmul.shape, matmul.dtype)
+
+
+def _norm_behind(x: Node, reach: int) -> list[Node] | None:
+    """An RMS norm and the gains, alike for every row, whose product `x` is."""
+    if x.op == "norm":
+        return None if x.attrs["center"] else [x]
+    for at, operand in enumerate(x.inputs if reach and x.op in ("cast", "mul", "reshape") else ()):
+        gains = [*x.inputs[:at], *x.inputs[at + 1 :]]
+        passable = operand.dtype in dtypes.FLOATS and (operand.size, operand.shape[-1:]) == (x.size, x.shape[-1:])
+        if (
+            passable
+            and all(gain.size in (1, *gain.shape[-1:]) for gain in gains)
+            and (found := _norm_behind(operand, reach - 1))
+        ):
+            return found + gains
+    return None
 
 
 def _identity(kind: str, x: Node) -> float:

@@ -1,26 +1,22 @@
 """Matrix products with few rows, where reading the weights is all the cost."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from devfw.ir import Constant, Node, dtypes, ops
-from devfw.kit import Expr, Kernel, ceil_div, unwidened
+from devfw.ir import Constant, Node, dtypes
+from devfw.ir.dtypes import DType
+from devfw.kit import Expr, Kernel, Quantized, ceil_div, quantized, unwidened
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
-from devfw_vulkan.expressions import storage
-from devfw_vulkan.kernels.operands import load_constant, packed_parts
+from devfw_vulkan.kernels import packed
+from devfw_vulkan.kernels.operands import transposed
 from devfw_vulkan.launch import Launch, float_bits, power_of_two
 
 _MAX_ROWS = 4
 _MAX_DEPTH = 1 << 17
-_CHUNKS = {
-    "float32": 4,
-    "float16": 8,
-    "bfloat16": 8,
-    "codes8": 16,
-    "codes4": 32,
-}  # In the order of matvec.comp's FORMAT.
+_FLOATS = (dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16)  # In the order of matvec.comp's FORMAT.
 
 
 class Team(NamedTuple):
@@ -29,32 +25,72 @@ class Team(NamedTuple):
     unroll: int
 
 
-class Weights(NamedTuple):
-    values: Expr
-    scales: Expr | None
-    format: str
+class _Variant(NamedTuple):
+    shader: str
+    constants: dict[str, int]
+    name: str  # For the tuner.
+    chunk: int  # The weights in 16 bytes.
+    chunk_bytes: int  # The shared memory for a chunk of one row.
+    read_weights: Callable[[Launch], None]
 
 
-def weights_of(node: Node) -> Weights | None:
-    """The weights of a matmul that this kernel suits."""
+def suits(node: Node) -> bool:
+    """Whether a matmul has few rows, and weights that lie along k in whole chunks."""
     a, weight = node.inputs[:2]
-    if not isinstance(weight, Constant) or weight.ndim > 2 or weight.dtype not in dtypes.FLOATS:
-        return None
+    if weight.ndim > 2 or weight.dtype not in dtypes.FLOATS or weight.varies:
+        return False
     if a.size > _MAX_ROWS * a.shape[-1] or a.shape[-1] > _MAX_DEPTH:
-        return None
-    by_row = ops.permute(unwidened(weight), (1, 0))
-    values, scales, group = packed_parts(weight) or (load_constant(by_row), None, a.shape[-1])
-    assert values.place is not None
-    form = storage(values.place.buffer)
-    return Weights(values, scales, form) if group % _CHUNKS[form] == 0 else None
+        return False
+    if codes := quantized(weight):
+        return codes.group % 16 == 0 and codes.depth % _codes_in_chunk(codes) == 0
+    if isinstance(weight, Constant):
+        return a.shape[-1] * unwidened(weight).dtype.itemsize % 16 == 0
+    return (weight.inputs[0] if weight.op == "cast" else weight).op == "permute" and a.shape[-1] % 8 == 0
 
 
-def _teams(rows: int, columns: int, chunks: int, chunk: int, device: Capabilities) -> list[Team]:
+def _codes_in_chunk(codes: Quantized) -> int:
+    return 16 if codes.bits == 8 else 32
+
+
+def _for_floats(weight: Node, operand: Expr) -> _Variant:
+    by_row = transposed(unwidened(weight), operand)
+    assert by_row is not None  # The policy lets no other through.
+    place = by_row.plain
+    is_raw = place is not None and place.layout.is_vector(16 // place.buffer.dtype.itemsize)
+    dtype = place.buffer.dtype if place and is_raw else dtypes.FLOAT32
+    chunk = 16 // dtype.itemsize
+
+    def read(launch: Launch) -> None:
+        expressions.read_chunk(launch, "read_weights", by_row, dtype, whole=True)
+
+    return _Variant("matvec", {"FORMAT": _FLOATS.index(dtype)}, dtype.name, chunk, 20 * (chunk // 4 | 1), read)
+
+
+def _for_codes(codes: Quantized, dtype: DType, rows: int, device: Capabilities) -> _Variant:
+    chunk = _codes_in_chunk(codes)
+    part = chunk if codes.group % chunk == 0 else 16
+    # Two bytes round an activation by at most 2 ** -16 of its part's largest, and three by 2 ** -23.
+    digits = 2 if dtype in dtypes.HALVES else 3
+    # Three digits of four rows save no instructions, and need more registers than Intel has.
+    integer = device.integer_dots and (digits == 2 or rows <= 2)
+    slots = chunk // 8 * (1 if integer and digits == 2 else 2)
+    return _Variant(
+        "matvec_packed_integer" if integer else "matvec_packed",
+        {"PART": part, "DIGITS": digits},
+        f"codes{codes.bits}",
+        chunk,
+        16 * ((slots + chunk // part | 1) + chunk // 8),
+        lambda launch: packed.describe(launch, codes),
+    )
+
+
+def _teams(rows: int, columns: int, chunks: int, chunk: int, chunk_bytes: int, device: Capabilities) -> list[Team]:
     """Enough invocations to keep the memory busy, and then as few a column as give that."""
     if device.software:
         return [Team(32, 8, 1)]  # The least code to compile.
     quads = ceil_div(columns, 4)
-    wanted = min(max(32, 1024 * device.units / quads), power_of_two(chunks))
+    # Packed weights take little work beside the staging, which narrow teams share among more columns.
+    wanted = min(max(32 if chunk <= 8 else 8, 1024 * device.units / quads), power_of_two(chunks))
     options = [
         Team(max(lanes, threads), lanes, min(unroll, ceil_div(chunks, lanes)))
         for lanes in (1 << power for power in range(9))
@@ -65,7 +101,7 @@ def _teams(rows: int, columns: int, chunks: int, chunk: int, device: Capabilitie
     ]
 
     def fits(team: Team) -> bool:
-        shared_bytes = 20 * rows * (team.threads + team.unroll * team.lanes * (chunk // 4 | 1))
+        shared_bytes = rows * (20 * team.threads + team.unroll * team.lanes * chunk_bytes)
         return team.threads <= device.threads and shared_bytes <= min(device.shared_bytes, 32 << 10)
 
     return sorted(filter(fits, dict.fromkeys(options)), key=lambda team: abs(math.log(team.lanes / wanted)))
@@ -74,18 +110,24 @@ def _teams(rows: int, columns: int, chunks: int, chunk: int, device: Capabilitie
 def launches(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
     node = kernel.anchor
     assert node is not None
-    if (weights := weights_of(node)) is None:
+    if not suits(node):
         return None
-    (depth, columns), chunk = node.inputs[1].shape, _CHUNKS[weights.format]
+    weight = node.inputs[1]
+    depth, columns = weight.shape
     rows = node.size // columns
-    options = _teams(power_of_two(rows), columns, depth // chunk, chunk, chooser.device)
-    team = chooser.choose(("matvec", rows, columns, depth, weights.format), options)
+    if codes := quantized(weight):
+        variant = _for_codes(codes, weight.dtype, rows, chooser.device)
+    else:
+        variant = _for_floats(weight, kernel.operands[1])
+    chunk = variant.chunk
+    options = _teams(power_of_two(rows), columns, depth // chunk, chunk, variant.chunk_bytes, chooser.device)
+    team = chooser.choose(("matvec", rows, columns, depth, variant.name), options)
     launch = Launch(
-        "matvec",
+        variant.shader,
         chooser.device,
         ceil_div(ceil_div(columns, 4) * team.lanes, team.threads),
         team.threads,
-        FORMAT=list(_CHUNKS).index(weights.format),
+        **variant.constants,
         CHUNK=chunk,
         ROWS=power_of_two(rows),
         LANES=team.lanes,
@@ -96,11 +138,12 @@ def launches(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
     launch.detail = str(team)
     launch.sizes(rows=rows, columns=columns, depth=depth)
     expressions.read_quad(launch, "read_x", kernel.operands[0])
-    expressions.read_raw_chunk(launch, "read_weights", weights.values, chunk)
-    if weights.scales:
-        expressions.read_scalar(launch, "read_scale", weights.scales, dtypes.FLOAT32)
+    variant.read_weights(launch)
     if node.op == "normed_matmul":
         launch.sizes(epsilon_bits=float_bits(node.attrs["eps"]))
         expressions.read_quad(launch, "read_raw", kernel.operands[2])
     expressions.write_quad(launch, "write", kernel.writes, 4 if columns % 4 == 0 else 1)
     return [launch]
+
+
+weights_of = suits

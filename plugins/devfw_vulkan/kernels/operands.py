@@ -51,3 +51,8 @@ def packed_parts(weight: Node) -> Packed | None:
 def is_vectorized(value: Expr, width: int = 4) -> bool:
     """Whether reading `width` neighbours takes one load of each operand."""
     return all(place.layout.is_vector(width) or place.layout.is_uniform(width) for place in places([value]))
+
+
+def constant_buffer(node: Node) -> Buffer:
+    """A constant in row-major order, even one that is a broadcast."""
+    return Buffer("constant", node.dtype, node.size, node if isinstance(node, Constant) else Constant(node))
