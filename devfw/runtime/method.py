@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from devfw.program import Method
+from devfw.program.loose import is_guessed
 from devfw.runtime import in_place, tensors
 from devfw.runtime.check import CheckReport, check
 from devfw.runtime.fallbacks import Fallback
@@ -78,7 +79,7 @@ class ReadyMethod:
             spec.dtype.type(1).item() if spec.scalar else _Example(device, example_shape(spec), spec.dtype)
             for spec in self._method.inputs
         ]
-        return self._procedure.prepare(examples, are_guessed=any(spec.scalar for spec in self._method.inputs))
+        return self._procedure.prepare(examples, are_guessed=any(map(is_guessed, self._method.inputs)))
 
 
 def trace(method: ReadyMethod, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Execution]:

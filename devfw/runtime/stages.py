@@ -14,7 +14,7 @@ from devfw.lowering.table import RANDOM, TABLE
 from devfw.program import Argument, Block, Call, Ref, StateRef, walk
 from devfw.program.builder import Builder
 
-_FROM_NUMBER = "aten.scalar_tensor.default"
+_FROM_NUMBERS = ("aten.scalar_tensor.default", "onnx.Shape", "onnx.Size")
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class _Schedule:
             return False
         if any(isinstance(part, StateRef | Block) for part, _ in walk.parts(call.args)):
             return False
-        return call.op == _FROM_NUMBER or all(self._producers.get(ref) in self._recipes for ref in read)
+        return call.op in _FROM_NUMBERS or all(self._producers.get(ref) in self._recipes for ref in read)
 
     def rounds(self, results: Sequence[Argument]) -> Iterator[tuple[list[Call], list[Call]]]:
         for number in range(len(self._between)):
