@@ -1,22 +1,19 @@
 """Looking up rows of a quantized table, or matrices of a quantized stack."""
 
-from devfw.fusion import Quantized, quantized
 from devfw.ir import Constant, Node, ops
-from devfw.ir.dtypes import FLOAT32, FLOATS, INT32
+from devfw.ir.dtypes import FLOATS
+from devfw.ir.packed import Quantized
 
 
 def _packed_table(table: Node) -> Quantized | None:
-    """The packed form of `table`, with one row for each index of its first axis."""
+    """The packed form of `table`, with a whole number of rows for each index of its first axis."""
     entries = table.shape[0]
     while table.ndim > 2:
         view = ops.origin(table)
         if view.op not in ("reshape", "cast") or view.dtype not in FLOATS:
             return None
         table = view.inputs[0]
-    packed = quantized(ops.permute(table, (1, 0))) if table.ndim == 2 and table.shape[0] % entries == 0 else None
-    if packed is None:
-        return None
-    return Quantized(ops.reshape(packed.codes, (entries, -1)), ops.reshape(packed.scales, (entries, -1)), packed.bits)
+    return Quantized.of(table) if table.ndim == 2 and table.shape[0] % entries == 0 else None
 
 
 def packed_rows(node: Node) -> Node | None:
@@ -27,11 +24,5 @@ def packed_rows(node: Node) -> Node | None:
     packed = _packed_table(table) if isinstance(table, Constant) and table.size else None
     if packed is None:
         return None
-    rows = ops.reshape(indices, (indices.size,))
-    codes = ops.cast(ops.gather(packed.codes, rows, 0), INT32)
-    if packed.bits == 4:
-        codes = ops.pointwise("shr", ops.reshape(codes, (*codes.shape, 1)), ops.constant([0, 4], INT32)) & 15
-    groups = (rows.size, packed.scales.shape[1])
-    steps = ops.reshape(ops.cast(codes - 2 ** (packed.bits - 1), FLOAT32), (*groups, -1))
-    scales = ops.reshape(ops.cast(ops.gather(packed.scales, rows, 0), FLOAT32), (*groups, 1))
-    return ops.cast(ops.reshape(steps * scales, node.shape), node.dtype)
+    rows = packed.picked(table.shape[0], ops.reshape(indices, (indices.size,)))
+    return ops.cast(ops.reshape(rows, node.shape), node.dtype)
