@@ -3,7 +3,7 @@
 from devfw.fusion import unwidened
 from devfw.ir import Constant, Graph, Node, dtypes, ops, opset
 from devfw.ir.dtypes import FLOAT16, FLOAT32, DType
-from devfw.ir.ops.basic import make
+from devfw.ir.ops.basic import PRECISE, make
 
 HALF_OPERANDS = {"matmul": 2, "conv": 2, "attention": 3, "pool": 1}
 _LARGE_TABLE = 1 << 20  # A smaller table saves little, and is as likely a mask or a lookup as an embedding.
@@ -34,6 +34,11 @@ def _is_embedding(node: Node) -> bool:
     return isinstance(table, Constant) and table.recipe is None and table.size >= _LARGE_TABLE
 
 
+def _half_operands(node: Node) -> int:
+    is_precise = any(isinstance(x, Constant) and x.key.startswith(PRECISE) for x in node.inputs)
+    return 0 if is_precise else HALF_OPERANDS.get(node.op, 0)
+
+
 def to_fp16(graph: Graph) -> Graph:
     """Store as halves the weights, and the activations that the heavy ops read.
 
@@ -42,7 +47,7 @@ def to_fp16(graph: Graph) -> Graph:
     """
     halved = set()
     for node in graph.nodes:
-        for x in node.inputs[: HALF_OPERANDS.get(node.op, 0)]:
+        for x in node.inputs[: _half_operands(node)]:
             while x.op in opset.VIEWS:
                 x = x.inputs[0]
             if x.dtype == FLOAT32 and x.op not in ("scatter", "gather"):
@@ -50,8 +55,7 @@ def to_fp16(graph: Graph) -> Graph:
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         operands = list(inputs)
-        if node.op in HALF_OPERANDS and node.op != "pool" and operands[0].dtype == FLOAT32:
-            count = HALF_OPERANDS[node.op]
+        if (count := _half_operands(node)) and node.op != "pool" and operands[0].dtype == FLOAT32:
             operands[:count] = [_cast_under_views(x, FLOAT16) for x in operands[:count]]
         if _is_embedding(node):
             return ops.widen(_retyped(node, [ops.cast(operands[0], FLOAT16), operands[1]], FLOAT16))
