@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import devfw.lowering.aten  # fills the table
-import devfw.lowering.executorch  # noqa: F401  (fills the table)
+import devfw.lowering.executorch  # fills the table
+import devfw.lowering.onnx  # noqa: F401  (fills the table)
 from devfw.errors import Error, ProgramError, Unsupported
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import Array

@@ -10,6 +10,7 @@ import numpy as np
 from devfw.errors import InputError
 from devfw.ir import dtypes
 from devfw.program import Dim, Method, Spec, Tree
+from devfw.program.loose import ANY_SHAPE, is_loose
 from devfw.runtime import tensors
 from devfw.runtime.parameters import Parameters
 from devfw.store import DeviceTensor
@@ -70,12 +71,16 @@ def _misfit(spec: Spec, value: Any, sizes: dict[str, tuple[int, str]]) -> str | 
     """What is wrong with `value`, if anything. `sizes` collects each dynamic size, and the input that first gave it."""
     if value.dtype != spec.dtype:
         return f"convert its dtype to {spec.dtype}"
+    if spec.shape == ANY_SHAPE:
+        return None
     if len(value.shape) != len(spec.shape):
         return f"the shape must have rank {len(spec.shape)}"
     for axis, (wanted, size) in enumerate(zip(spec.shape, value.shape, strict=True)):
         if not isinstance(wanted, Dim):
             if size != wanted:
                 return f"axis {axis} of the shape is fixed at {wanted}. To let it vary, export with dynamic_shapes."
+        elif is_loose(wanted):
+            continue
         elif size < wanted.min:
             return f"axis {axis} of the shape must be at least {wanted.min}"
         elif wanted.max is not None and size > wanted.max:
