@@ -8,6 +8,7 @@
 #include "lib/prelude.glsl"
 #include "lib/chunks.glsl"
 #include "lib/epilogue.glsl"
+#include "lib/packed.glsl"
 
 layout(constant_id = 4) const uint TILE_M = 16;
 layout(constant_id = 5) const uint TILE_N = 16;
@@ -15,14 +16,12 @@ layout(constant_id = 6) const uint STEP_CHUNKS = 2;
 layout(constant_id = 7) const uint WORKERS_M = 1;
 layout(constant_id = 8) const uint WORKERS_N = 1;
 layout(constant_id = 9) const uint SLICES = 1;
-layout(constant_id = 10) const uint CODE_BITS = 0;  // Of quantized weights: see `unpacked`.
 layout(constant_id = 11) const uint PASSES = 1;  // The sums leave through shared memory, in this many bands of rows.
 layout(constant_id = 12) const uint SHARED_CHUNKS = 1;
 layout(constant_id = 13) const bool SPLIT = false;
 layout(constant_id = 14) const bool WHOLE_A = true;
 layout(constant_id = 15) const bool WHOLE_B = true;
 layout(constant_id = 16) const uint WINDOW_RANK = 0;  // 0 for a matmul; a 1-D convolution comes as 2-D.
-layout(constant_id = 17) const bool HALF_SCALES = false;
 
 SIZE(rows)
 SIZE(columns)
@@ -65,6 +64,7 @@ shared uvec4 tile[SHARED_CHUNKS];
 uint a_start[A_LOADS], b_start[B_LOADS];
 uvec3 corner[A_LOADS];  // Of each row's window. Left of the image it wraps around, and so still counts as outside.
 uvec4 a_ahead[A_LOADS], b_ahead[B_LOADS];
+Run runs_ahead[B_LOADS];  // Packed weights, in the place of `b_ahead`. Their pitch is 1, so `b_start` is a column.
 uint slice, worker_m, worker_n;
 
 #ifdef COOPERATIVE
@@ -120,8 +120,10 @@ void fetch_window(const uint first_k, const uint end) {
 void fetch(const uint first_k, const uint end) {
     const uint k = first_k + THREAD % STEP_CHUNKS * CHUNK;
     const int left = int(end - k);
-    [[unroll]] for (uint i = 0; i < B_LOADS; ++i)
-        b_ahead[i] = weight_chunk(b_start[i] + k, loads_row(i, TILE_N) ? left : 0);
+    [[unroll]] for (uint i = 0; i < B_LOADS; ++i) {
+        if (CODE_BITS == 0) b_ahead[i] = weight_chunk(b_start[i] + k, loads_row(i, TILE_N) ? left : 0);
+        else runs_ahead[i] = loads_row(i, TILE_N) && left > 0 ? fetch_run(b_start[i], k, CHUNK) : NO_RUN;
+    }
     if (WINDOW_RANK != 0) {
         fetch_window(k, end);
     } else {
@@ -130,22 +132,15 @@ void fetch(const uint first_k, const uint end) {
     }
 }
 
-// Quantized weights are fetched as whole words, and unpacked only once they have had time to arrive.
-uvec4 unpacked(const uvec4 fetched) {
-    if (CODE_BITS == 0) return fetched;
-    const float scale = HALF_SCALES ? unpack_scale(fetched.z >> fetched.w) : uintBitsToFloat(fetched.z);
-    const vec4 low = unpack_codes(fetched.x, CODE_BITS) * scale;
-    if (CHUNK == 4) return floatBitsToUint(low);
-    const vec4 high = unpack_codes(CODE_BITS == 4 ? fetched.x >> 16 : fetched.y, CODE_BITS) * scale;
-    return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
-}
-
-void publish() {
+void publish(const uint first_k) {
     const uint own = THREAD / STEP_CHUNKS * PITCH + THREAD % STEP_CHUNKS;
     [[unroll]] for (uint i = 0; i < A_LOADS; ++i)
         if (loads_row(i, TILE_M)) tile[own + i * LOAD_ROWS * PITCH] = a_ahead[i];
-    [[unroll]] for (uint i = 0; i < B_LOADS; ++i)
-        if (loads_row(i, TILE_N)) tile[B_START + own + i * LOAD_ROWS * PITCH] = unpacked(b_ahead[i]);
+    [[unroll]] for (uint i = 0; i < B_LOADS; ++i) {
+        const uint k = first_k + THREAD % STEP_CHUNKS * CHUNK;
+        const uvec4 chunk = CODE_BITS == 0 ? b_ahead[i] : unpack_run(runs_ahead[i], b_start[i], k, CHUNK);
+        if (loads_row(i, TILE_N)) tile[B_START + own + i * LOAD_ROWS * PITCH] = chunk;
+    }
 }
 
 void main() {
@@ -166,7 +161,7 @@ void main() {
 
     fetch(begin, end);
     [[dont_unroll]] for (uint k = begin; k < end; k += STEP) {
-        publish();
+        publish(k);
         barrier();
         fetch(k + STEP, end);
         multiply_step();

@@ -37,7 +37,7 @@ class ShaderPolicy(Policy):
         depth, columns = anchor.inputs[1].shape[-2:]
         if position == 1:
             return operand.plain is not None and transposed(anchor.inputs[1], operand) is not None
-        if matvec.weights_of(anchor):
+        if matvec.suits(anchor):
             # Every four columns read the row again, which is worth a launch only while the whole product is small.
             return is_vectorized(operand) and (_is_cheap(operand) or depth * columns <= 1 << 21)
         if operand.plain:

@@ -95,16 +95,6 @@ uvec4 chunk_of_floats(const float x, const float y, const float z, const float w
 }
 uvec4 chunk_of_words(const uint x, const uint y, const uint z, const uint w) { return uvec4(x, y, z, w); }
 
-// For gemm.comp: the words that hold a chunk's codes, the word that holds their scale, and the scale's place in it.
-uvec4 load_coded_chunk(
-    const uvec2 codes, const uint offset, const uint bits, const uint elements,
-    const uvec2 scales, const uint group, const uint scales_per_word
-) {
-    const uint more = bits * elements > 32 ? load_bits(codes, offset + 4, bits) : 0;
-    const uint first = bits * elements < 32 ? load_bits(codes, offset, bits) : Words(codes).at[offset / (32 / bits)];
-    return uvec4(first, more, Words(scales).at[group / scales_per_word], group % scales_per_word * 16);
-}
-
 vec4 load4_float32(const uvec2 address, const uint offset) { return uintBitsToFloat(load_chunk(address, offset, 4)); }
 vec4 load4_float16(const uvec2 address, const uint offset) { return unpack_float16(Pairs(address).at[offset / 4]); }
 vec4 load4_bfloat16(const uvec2 address, const uint offset) { return unpack_bfloat16(Pairs(address).at[offset / 4]); }

@@ -56,6 +56,16 @@ def test_a_matvec_absorbs_an_rms_norm_but_not_a_layer_norm():
     assert check(layer(center=True), random(2, 64) * 5) == ["normalize", "matvec"]
 
 
+@pytest.mark.parametrize("dtype", [dtypes.FLOAT32, dtypes.BFLOAT16], ids=str)
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_matvec_takes_a_weight_and_a_gain_that_are_inputs(dtype, start):
+    def layer(x, gain, w):
+        rows = ops.narrow(w, 1, start, 64)
+        return ops.matmul(gain * ops.norm(x, 1e-3, center=False), ops.widen(ops.permute(rows, (1, 0))))
+
+    assert check(layer, random(2, 64), random(64), random(10, 72, dtype=dtype)) == ["matvec"]
+
+
 @pytest.mark.parametrize("kind", ["sum", "prod", "max", "min"])
 def test_rows_that_are_read_in_quads(kind):
     x = 1 + random(5, 1100) / 30

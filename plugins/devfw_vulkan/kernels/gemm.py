@@ -4,13 +4,13 @@ import math
 
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOAT16, FLOAT32
-from devfw.kit import Expr, Kernel, ceil_div, unwidened
+from devfw.kit import Expr, Kernel, Quantized, ceil_div, quantized, unwidened
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
-from devfw_vulkan.kernels import gemm_tiles, windows
+from devfw_vulkan.kernels import gemm_tiles, packed, windows
 from devfw_vulkan.kernels.gemm_tiles import Problem
-from devfw_vulkan.kernels.operands import Packed, load_constant, packed_parts, transposed
+from devfw_vulkan.kernels.operands import load_constant, transposed
 from devfw_vulkan.launch import Launch
 
 
@@ -30,7 +30,7 @@ def _padded(weight: Node, chunk: int) -> tuple[Expr, int]:
 
 
 def _launch(
-    kernel: Kernel, chooser: Chooser, problem: Problem, b: Expr | Packed, b_pitch: int, **constants: int
+    kernel: Kernel, chooser: Chooser, problem: Problem, b: Expr | Quantized, b_pitch: int, **constants: int
 ) -> Launch:
     device = chooser.device
     largest = problem.bucketed()
@@ -62,11 +62,10 @@ def _launch(
         launch.sizes(split_depth=tiling.steps(problem) * tiling.step_chunks * problem.chunk)
     dtype = FLOAT16 if problem.cooperative else FLOAT32
     expressions.read_chunk(launch, "read_a", kernel.operands[0], dtype, whole=not problem.gathered)
-    if isinstance(b, Packed) and b.group % problem.chunk == 0:
-        expressions.read_coded_chunk(launch, "read_b", b.codes, b.scales, problem.chunk)
+    if isinstance(b, Quantized):
+        packed.describe(launch, b)
     else:
-        values = Expr("mul", FLOAT32, (b.codes, b.scales)) if isinstance(b, Packed) else b
-        expressions.read_chunk(launch, "read_b", values, dtype, whole=whole_b)
+        expressions.read_chunk(launch, "read_b", b, dtype, whole=whole_b)
     expressions.write_quad(launch, "write", kernel.writes, 4 if quads else 1)
     return launch
 
@@ -79,9 +78,9 @@ def matmul(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     rows, cooperative = a.size // depth // batch, is_cooperative(node, chooser.device)
     chunk = 8 if cooperative else 4
     problem = Problem(batch, rows, columns, depth, cooperative, windowed=False, gathered=depth % chunk != 0)
-    b: Expr | Packed
-    if packed := packed_parts(weight):
-        b, pitch = packed, depth
+    b: Expr | Quantized
+    if codes := quantized(weight):
+        b, pitch = (codes, 1) if codes.group % chunk == 0 else (packed.one_by_one(codes), depth)
     elif weight.op == "constant":
         b, pitch = _padded(ops.move_axis(unwidened(weight), -1, -2), chunk)
     else:
