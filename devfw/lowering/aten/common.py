@@ -19,9 +19,13 @@ _LONGEST_TABLE = 2**28
 _MOST_PIECES = 2**16
 
 
+def full_name(name: str) -> str:
+    """Here "add.Tensor" stands for "aten.add.Tensor", and "relu" for "aten.relu.default"."""
+    return f"aten.{name}" if "." in name else f"aten.{name}.default"
+
+
 def aten(*names: str) -> Callable[[Lowering], Lowering]:
-    """`lowers` for ATen: "add.Tensor" stands for "aten.add.Tensor", and "relu" for "aten.relu.default"."""
-    return lowers(*(f"aten.{name}" if "." in name else f"aten.{name}.default" for name in names))
+    return lowers(*map(full_name, names))
 
 
 def require(condition: bool, problem: str) -> None:
