@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import BOOL
-from devfw.lowering.aten.common import along, clip, iota, require, select
+from devfw.lowering.aten.common import along, clip, equal, iota, require, select
 from devfw.lowering.aten.counted import ranks, true_first
 from devfw.lowering.deferred import WHILE, written_as
 from devfw.lowering.table import lowers
@@ -26,19 +26,24 @@ def _any(x: Node) -> Node:
 
 
 def _overlaps(rows: Node, columns: Node, threshold: float) -> Node:
-    """For each pair of boxes, whether their intersection over their union is above the threshold."""
+    """For each pair of boxes, whether their intersection over their union is above the threshold.
+
+    Where boxes have a fifth number, that is their class, and only those of one class overlap.
+    """
     a = [along(select(rows, 1, corner), 0, 2) for corner in range(4)]
     b = [along(select(columns, 1, corner), 1, 2) for corner in range(4)]
     width, height = (ops.minimum(a[i + 2], b[i + 2]) - ops.maximum(a[i], b[i]) for i in range(2))
     common = ops.maximum(width, 0) * ops.maximum(height, 0)
     area_a, area_b = ((right - left) * (bottom - top) for left, top, right, bottom in (a, b))
-    return common / (area_a + area_b - common) > threshold
+    is_close = common / (area_a + area_b - common) > threshold
+    return is_close if rows.shape[1] == 4 else is_close & equal(ops.narrow(rows, 1, 4, 1), select(columns, 1, 4))
 
 
 @lowers("devfw.nms_start")
 def start(boxes: Node, scores: Node) -> list[Node]:
     """The order of the scores and the boxes in it, whether any is open, which are open, and which are kept."""
-    require(scores.ndim == 1 and boxes.shape == (scores.size, 4), f"the boxes {boxes} do not fit the scores {scores}")
+    fits = scores.ndim == 1 and boxes.shape in ((scores.size, 4), (scores.size, 5))
+    require(fits, f"the boxes {boxes} do not fit the scores {scores}")
     order = ops.argsort(scores, 0, descending=True)
     is_open, is_kept = (ops.full(scores.shape, value, BOOL) for value in (True, False))
     return [order, ops.widen(ops.gather(boxes, order, 0)), _any(is_open), is_open, is_kept]
