@@ -90,6 +90,25 @@ def resize(handle: Any) -> None:
 
 
 @hookspec(firstresult=True)
+def finish(store: Store) -> None:
+    """Wait for the work that `execute` has begun, and raise its error, such as that of a bad index.
+
+    With this hook, `execute` may return device tensors before they are computed, if the store `is_queued`. The inputs
+    then last until this has returned. Default: `execute` waits.
+    """
+
+
+@hookspec(firstresult=True)
+def upload(array: Array, target: Target, options: Any, store: Store) -> DeviceTensor:
+    """A copy of `array` on the device, for a torch device. Default: each call that reads it is lent the array."""
+
+
+@hookspec(firstresult=True)
+def memory(target: Target, store: Store, release: bool) -> int:
+    """The bytes that the backend holds for the device. With `release`, first give back what `store` only caches."""
+
+
+@hookspec(firstresult=True)
 def options_model() -> type[BaseModel]:
     """The pydantic model of `[backends.NAME]` in the config, and of `options=`. Default: there are no options."""
 

@@ -20,9 +20,13 @@ class Store:
 
     An entry lasts for as long as something else refers to it, so a handle keeps the entries that it uses. Entries must
     allow weak references. The `init` calls that share a store never overlap, and nor do the `execute` calls.
+
+    That of a torch device `is_queued`: its graphs have no state, and nothing writes to a tensor once it is made. See
+    the hook `finish`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_queued: bool = False) -> None:
+        self.is_queued = is_queued
         self._entries: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:

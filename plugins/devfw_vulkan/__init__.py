@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 import devfw
 from devfw.ir import Graph, Node
+from devfw.ir.dtypes import Array
 
 if TYPE_CHECKING:
     from devfw.kit import Finding, KernelTime
     from devfw_vulkan.options import Options
     from devfw_vulkan.plan import Plan, Tensor
+    from devfw_vulkan.queued import Queued
 
 INTERFACE_VERSION = 1
 OPSET_VERSION = 1
@@ -45,25 +47,53 @@ def supports(node: Node, target: devfw.Target, options: Options) -> bool | str:
 
 
 @devfw.hookimpl
-def init(graph: Graph, target: devfw.Target, options: Options, store: devfw.Store) -> Plan:
+def init(graph: Graph, target: devfw.Target, options: Options, store: devfw.Store) -> Plan | Queued:
     from devfw_vulkan.prepare import prepare
+    from devfw_vulkan.queued import Queued
 
-    return prepare(graph, target, options, store)
+    plan = prepare(graph, target, options, store)
+    return Queued(plan) if store.is_queued else plan
 
 
 @devfw.hookimpl
-def execute(handle: Plan, inputs: Sequence[Tensor], on_device: bool) -> list[Tensor]:
+def execute(handle: Plan | Queued, inputs: Sequence[Tensor], on_device: bool) -> list[Tensor]:
     return handle.execute(inputs, on_device)
 
 
 @devfw.hookimpl
-def resize(handle: Plan) -> None:
+def resize(handle: Plan | Queued) -> None:
     handle.resize()
 
 
 @devfw.hookimpl
-def destroy(handle: Plan) -> None:
+def destroy(handle: Plan | Queued) -> None:
     handle.close()
+
+
+@devfw.hookimpl
+def finish(store: devfw.Store) -> None:
+    from devfw_vulkan.queued import Line
+
+    Line.of(store).finish()
+
+
+@devfw.hookimpl
+def upload(array: Array, target: devfw.Target, store: devfw.Store) -> devfw.DeviceTensor:
+    from devfw_vulkan.context import Context
+    from devfw_vulkan.tensors import Pool
+
+    return Pool.of(target.device, Context.of(target).device, store).copy_of(array)
+
+
+@devfw.hookimpl
+def memory(target: devfw.Target, store: devfw.Store, release: bool) -> int:
+    from devfw_vulkan.context import Context
+    from devfw_vulkan.queued import Line
+
+    device = Context.of(target).device
+    if release:
+        Line.of(store).release(target.device, device, store)
+    return device.allocated_bytes
 
 
 @devfw.hookimpl

@@ -42,11 +42,16 @@ class Placement:
         self._device, self._limits, self._scheduled, self._store = device, limits, scheduled, store
         self.inputs = [buffer for buffer in scheduled.inputs if buffer.role == "input"]
         self.outputs = [buffer for buffer in scheduled.outputs if buffer.role == "output"]
+        # The number, among a call's addresses, of each buffer that is read or written where its tensor lies.
+        self.lent: dict[Buffer, int] = {}
+        if store.is_queued:
+            self.lent = {buffer: number for number, buffer in enumerate([*self.inputs, *self.outputs])}
+            self.inputs, self.outputs = [], []
         page = limits.allocation_bytes
         self._arena = Arena(scheduled.levels, ALIGNMENT, page, [*self.inputs, *self.outputs])
         self._inbox, self._outbox = (Arena([], ALIGNMENT, page, buffers) for buffers in (self.inputs, self.outputs))
         kinds = {"device": Memory.DEVICE, "mapped": Memory.MAPPED, "staging": Memory.HOST, "outbox": Memory.HOST}
-        self._spaces = {
+        self.spaces = {
             name: store.get((device, name, page), functools.partial(Workspace, device, kind, page))
             for name, kind in kinds.items()
         }
@@ -65,23 +70,22 @@ class Placement:
             self.is_direct, self.moves = self._inbox.size < self._limits.mappable_bytes // 256, self.moves + 1
 
     def take(self) -> Working:
-        spaces = self._spaces
+        spaces = self.spaces
         try:
-            return Working(
-                spaces["device"].take(self._arena.size), self._take_inbox(), spaces["outbox"].take(self._outbox.size)
-            )
+            device, inbox = spaces["device"].take(self._arena.size), self.take_inbox(self._inbox.size)
+            return Working(device, inbox, spaces["outbox"].take(self._outbox.size))
         except OutOfMemory:
             for arena in (self._arena, self._inbox, self._outbox):
                 arena.forget()
             raise
 
-    def _take_inbox(self) -> Pages:
+    def take_inbox(self, nbytes: int) -> Pages:
         if self.is_direct:
             try:
-                return self._spaces["mapped"].take(self._inbox.size)
+                return self.spaces["mapped"].take(nbytes)
             except OutOfMemory:
                 self.is_direct = False
-        return self._spaces["staging"].take(self._inbox.size)
+        return self.spaces["staging"].take(nbytes)
 
     def boxed(self, buffer: Buffer, memory: Working) -> Region:
         """Where the host finds an input or an output."""
@@ -137,7 +141,7 @@ class Placement:
 
     def release(self) -> None:
         """Working memory, weights and state go with their last user."""
-        for holder in (self._spaces, self._weights, self.state):
+        for holder in (self.spaces, self._weights, self.state):
             holder.clear()
 
 

@@ -48,17 +48,16 @@ class Plan:
         ]
         # For each choice of all the kernels' variants that has come up: the stages, and the scratch space.
         self._arrangements: dict[tuple[Choice, ...], tuple[list[list[Dispatch]], dict[Kernel, list[int]]]] = {}
-        self._placement = Placement(self._device, chooser.device, job.scheduled, job.store)
-        self._pools: dict[int, Pool] = {}
+        self.placement = Placement(self._device, chooser.device, job.scheduled, job.store)
+        self.pool = Pool.of(job.name, self._device, job.store)
         self._serials: object = None  # Of the memory that the commands and the host's views are for.
         with contextlib.ExitStack() as self._closing:
             self._closing.callback(self._release)
             self.stream = self._closing.enter_context(contextlib.closing(Stream(self._device)))
-            self.recorder = Recorder(job.context, chooser.device, self._placement)
+            self.recorder = Recorder(job.context, chooser.device, self.placement)
             self._closing.callback(self.recorder.close)
-            self._placement.place_state(job.graph, job.name)
-            self._choose_kernels()
-            self._record(self._placement.take())
+            self.placement.place_state(job.graph, job.name)
+            self.resize()
             self._fault = self.recorder.fault_flag.bytes.view(np.uint32)
             self._clear_fault()
             self._device.physical.instance.raise_complaints()
@@ -71,7 +70,8 @@ class Plan:
     def resize(self) -> None:
         refuse_if_forked()
         self._choose_kernels()
-        self._record(self._placement.take())
+        if not self.job.store.is_queued:  # `Queued` records for the tensors of each call.
+            self._record(self.placement.take())
 
     def _dispatches(self, kernel: Kernel) -> Choice:
         return Dispatch.of(steps_of(kernel, self.chooser.later() if self._arrangements else self.chooser))
@@ -90,11 +90,11 @@ class Plan:
             }
             self._arrangements[chosen] = kit.stages(self.job.scheduled.levels, of_kernel.__getitem__), scratch
         self.recorder.stages, scratch = self._arrangements[chosen]
-        self._placement.fit(scratch)
+        self.placement.fit(scratch)
 
     def _record(self, memory: Working) -> None:
         """Record a call from the host's arrays to the host's arrays."""
-        job, placement, self._serials = self.job, self._placement, None
+        job, placement, self._serials = self.job, self.placement, None
         self.recorder.bind(memory)
         self._inputs = [
             self._host_side(*pair, memory) for pair in zip(job.graph.inputs, job.scheduled.inputs, strict=True)
@@ -112,15 +112,15 @@ class Plan:
     def _host_side(self, node: Node, buffer: Buffer, memory: Working) -> Array | VulkanTensor:
         """The array through which the host passes this input or output, or the tensor of a piece of state."""
         if buffer.role == "state":
-            return self._placement.state[buffer]
-        return self._placement.boxed(buffer, memory).bytes.view(node.dtype).reshape(kit.now(node.shape))
+            return self.placement.state[buffer]
+        return self.placement.boxed(buffer, memory).bytes.view(node.dtype).reshape(kit.now(node.shape))
 
     def _staged(self, inputs: Sequence[Buffer], memory: Working) -> Copies:
-        place = self._placement
+        place = self.placement
         return [] if place.is_direct else [(place.boxed(x, memory), place.region(x, memory)) for x in inputs]
 
     def _read_back(self, memory: Working) -> Copies:
-        place = self._placement
+        place = self.placement
         return [(place.region(buffer, memory), place.boxed(buffer, memory)) for buffer in place.outputs]
 
     @staticmethod
@@ -143,9 +143,17 @@ class Plan:
         self._fault[0] = 0
         self.recorder.fault_flag.allocation.flush()
 
+    def raise_faults(self) -> None:
+        """Those of the call that has just ended."""
+        self.recorder.fault_flag.allocation.invalidate()
+        self._device.physical.instance.raise_complaints()
+        if code := self._fault[0]:
+            self._clear_fault()
+            raise self.recorder.faults.error(code)
+
     def execute(self, inputs: Sequence[Tensor], on_device: bool = False) -> list[Tensor]:
         refuse_if_forked()
-        memory = self._placement.take()
+        memory = self.placement.take()
         if memory.serials != self._serials:  # Another plan has outgrown it.
             self._record(memory)
         resident: dict[Buffer, VulkanTensor] = {}
@@ -165,12 +173,9 @@ class Plan:
         kept = self._on_device() if on_device else {}
         self.stream.run(self._rerouted(resident, kept, memory) if resident or on_device else self._batches)
 
-        for region in (*memory.outbox.regions, self.recorder.fault_flag):
+        for region in memory.outbox.regions:
             region.allocation.invalidate()
-        self._device.physical.instance.raise_complaints()
-        if code := self._fault[0]:
-            self._clear_fault()
-            raise self.recorder.faults.error(code)
+        self.raise_faults()
         return [
             kept.get(position) or (own.copy() if isinstance(own, np.ndarray) else own)
             for position, own in enumerate(self._outputs)
@@ -179,12 +184,10 @@ class Plan:
     def _on_device(self) -> dict[int, VulkanTensor]:
         """A new tensor for each output that is not state."""
         tensors = {}
-        for position, (node, own) in enumerate(zip(self.job.graph.outputs, self._outputs, strict=True)):
+        self.pool.calls += 1
+        for position, own in enumerate(self._outputs):
             if not isinstance(own, VulkanTensor):
-                room = kit.bucket(node.nbytes)
-                if room not in self._pools:
-                    self._pools[room] = Pool(self.job.name, self._device, room)
-                tensors[position] = self._pools[room].take(own.shape, own.dtype)
+                tensors[position] = self.pool.take(own.shape, own.dtype)
         return tensors
 
     def _rerouted(
@@ -198,7 +201,7 @@ class Plan:
                 self.stream.commands(),
             )
             self._bare = [head.end(), *body[:-1], body[-1].end(), tail.end()]
-        place, outputs, (head, *_, tail) = self._placement, self.job.scheduled.outputs, self._bare
+        place, outputs, (head, *_, tail) = self.placement, self.job.scheduled.outputs, self._bare
         incoming = [(tensor.region, place.region(buffer, memory)) for buffer, tensor in resident.items()]
         incoming += self._staged([buffer for buffer in place.inputs if buffer not in resident], memory)
         outgoing = [(place.region(outputs[position], memory), tensor.region) for position, tensor in kept.items()]
@@ -210,9 +213,12 @@ class Plan:
 
     def _release(self) -> None:
         self._inputs, self._outputs = [], []
-        for holder in (self._pools, self._variants, self._arrangements):
+        for holder in (self._variants, self._arrangements):
             holder.clear()
-        self._placement.release()
+        if not self.job.store.is_queued:
+            self.pool.release()
+        del self.pool
+        self.placement.release()
 
     def close(self) -> None:
         self._closing.close()

@@ -38,6 +38,7 @@ class Dispatch:
         self.pipeline: Any = None
         self.words: Any = None
         self.pushed: Any = None  # `words`, or the first of them and the address of the rest.
+        self.lent: list[tuple[int, int]] = []  # Where `words` has which of a call's addresses.
         self.version: object = None  # Of the memory that the addresses among `words` are for.
 
     @staticmethod
@@ -65,12 +66,18 @@ class Recorder:
         pipelines.compile((dispatch.step.shader for dispatch in dispatches), persist=persist)
         self._placement.place_weights(buffer for launch in launches for buffer in launch.buffers)
         zeros = self._placement.zeros([buffer for launch in launches for buffer in launch.zeroed])
+        lent = self._placement.lent
         for dispatch in dispatches:
             dispatch.zeroed = {buffer: zeros[buffer] for buffer in dispatch.step.launch.zeroed}
             dispatch.pipeline = pipelines[dispatch.step.shader]
+            dispatch.lent = [
+                (position, lent[word.buffer])
+                for position, word in enumerate(dispatch.step.launch.words)
+                if isinstance(word, AddressWord) and not word.shift and word.buffer in lent
+            ]
 
-    def bind(self, memory: Working) -> None:
-        """Bring the parameters of every stage up to the present sizes and to `memory`."""
+    def bind(self, memory: Working, addresses: Sequence[int] = ()) -> None:
+        """Bring the parameters of every stage up to the present sizes, to `memory`, and to a call's tensors."""
         version, room, spilled = (memory.serials, self._placement.moves), self._limits.push_words, []
         for stage in self.stages:
             for dispatch in stage:
@@ -83,6 +90,8 @@ class Recorder:
                 dispatch.groups, *values = dispatch.numbers()
                 for position, value in zip(dispatch.varying, values, strict=False):
                     words[position] = value & _WORD
+                for position, number in dispatch.lent:
+                    words[position + 1], words[position] = divmod(addresses[number], _WORD + 1)
                 if len(dispatch.step.launch.words) > room - 2:
                     spilled.append(dispatch)
         if spilled:
@@ -90,6 +99,8 @@ class Recorder:
 
     def _resolve(self, word: Word, dispatch: Dispatch, memory: Working) -> int:
         if isinstance(word, AddressWord):
+            if word.buffer in self._placement.lent:
+                return 0
             return self._region(word.buffer, dispatch, memory).address >> word.shift & _WORD
         return self.faults.number(word) if isinstance(word, kit.IndexCheck) else int(kit.now(word)) & _WORD
 

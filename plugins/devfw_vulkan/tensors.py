@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import TypeVar
 
-from devfw import Device, DeviceTensor
+from devfw import Device, DeviceTensor, OutOfMemory, Store
 from devfw.ir.dtypes import Array, DType
 from devfw_vulkan.context import refuse_if_forked
 from devfw_vulkan.driver.device import LogicalDevice
-from devfw_vulkan.driver.memory import Memory, Region, aligned, allocate
-from devfw_vulkan.driver.transfer import download
+from devfw_vulkan.driver.memory import ALIGNMENT, Memory, Region, allocate
+from devfw_vulkan.driver.transfer import Courier, download
 
 _SLAB_BYTES = 4 << 20
+_CALLS_KEPT = 32  # A growing tensor, such as a cache of keys, leaves blocks of sizes that it will not want again.
+
+Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 class Resident:
@@ -22,34 +30,82 @@ class Resident:
 
 
 class VulkanTensor(DeviceTensor):
+    """It lies at the start of `block`, and gives that back to its `pool` when it dies. State has no pool."""
+
     def __init__(
-        self, name: Device, owner: LogicalDevice, region: Region, shape: tuple[int, ...], dtype: DType
+        self, name: Device, owner: LogicalDevice, block: Region, shape: Shape, dtype: DType, pool: Pool | None = None
     ) -> None:
-        super().__init__(name, shape, dtype)
-        self.owner, self.region = owner, region
+        self.device, self.shape, self.dtype = name, shape, dtype
+        self.owner, self.address, self._block, self._pool = owner, block.address, block, pool
+
+    @property
+    def region(self) -> Region:
+        return self._block.part(0, math.prod(self.shape) * self.dtype.itemsize)
 
     def numpy(self) -> Array:
         refuse_if_forked()
-        return download(self.owner, self.region).view(self.dtype).reshape(self.shape)
+        data = self._pool.courier.download(self.region) if self._pool else download(self.owner, self.region)
+        return data.view(self.dtype).reshape(self.shape)
+
+    def __del__(self) -> None:
+        if self._pool is not None:
+            self._pool.free[self._block.size].append(self._block)
+
+
+@functools.lru_cache(4096)
+def _block_size(nbytes: int) -> int:
+    """Eight sizes to each doubling, which wastes 6% on average."""
+    step = max(ALIGNMENT, 1 << max(nbytes.bit_length() - 4, 0))
+    return -(-max(nbytes, 1) // step) * step
 
 
 class Pool:
-    """Regions of one size for results. Allocating is slow and rationed, so a dead tensor leaves its region."""
+    """The caching allocator of a store. Allocating is slow and rationed, so a dead tensor leaves its block."""
 
-    def __init__(self, name: Device, device: LogicalDevice, nbytes: int) -> None:
-        self._name, self._device, self._nbytes = name, device, nbytes
-        self._free: list[Region] = []
-
-    def take(self, shape: tuple[int, ...], dtype: DType) -> VulkanTensor:
-        if not self._free:
-            count = max(1, min(256, _SLAB_BYTES // aligned(self._nbytes)))
-            self._free += allocate(self._device, [self._nbytes] * count, Memory.DEVICE, _SLAB_BYTES)
-        region = self._free.pop()
-        tensor = VulkanTensor(self._name, self._device, region.part(0, math.prod(shape) * dtype.itemsize), shape, dtype)
-        weakref.finalize(tensor, Pool._give_back, weakref.ref(self), region)
-        return tensor
+    def __init__(self, name: Device, device: LogicalDevice) -> None:
+        self.name, self.device = name, device
+        self.free: defaultdict[int, list[Region]] = defaultdict(list)  # By size. Any thread may add to a list.
+        self.calls = 0
+        self._last_wanted: dict[int, int] = {}  # The number of calls at which each size was last taken.
 
     @staticmethod
-    def _give_back(reference: weakref.ref[Pool], region: Region) -> None:
-        if (pool := reference()) is not None:
-            pool._free.append(region)
+    def of(name: Device, device: LogicalDevice, store: Store) -> Pool:
+        return store.get((device, Pool), lambda: Pool(name, device))
+
+    @functools.cached_property
+    def courier(self) -> Courier:
+        return Courier(self.device)
+
+    def take(self, shape: Shape, dtype: DType) -> VulkanTensor:
+        size = _block_size(math.prod(shape) * dtype.itemsize)
+        self._last_wanted[size], free = self.calls, self.free[size]
+        if not free:
+            self.release(unwanted_for=_CALLS_KEPT)
+            free += self.with_room(functools.partial(self._allocate, size))
+        return VulkanTensor(self.name, self.device, free.pop(), shape, dtype, self)
+
+    def copy_of(self, array: Array) -> VulkanTensor:
+        tensor = self.take(array.shape, array.dtype)
+        self.courier.upload([(tensor.region, lambda: array)])
+        return tensor
+
+    def _allocate(self, size: int) -> list[Region]:
+        return allocate(self.device, [size] * _blocks_a_slab(size), Memory.DEVICE, max(size, _SLAB_BYTES))
+
+    def with_room(self, allocating: Callable[[], T]) -> T:
+        with contextlib.suppress(OutOfMemory):
+            return allocating()
+        self.release()
+        return allocating()
+
+    def release(self, unwanted_for: int = 0) -> None:
+        """Free the slabs that hold no tensor, of the sizes that so many calls have not asked for."""
+        for size, free in list(self.free.items()):
+            if free and self.calls - self._last_wanted[size] >= unwanted_for:
+                blocks = [free.pop() for _ in range(len(free))]
+                counts = Counter(block.allocation for block in blocks)
+                free += [block for block in blocks if counts[block.allocation] < _blocks_a_slab(size)]
+
+
+def _blocks_a_slab(size: int) -> int:
+    return max(1, min(256, _SLAB_BYTES // size))

@@ -36,3 +36,6 @@ class Workspace:
             regions = allocate(self._device, sizes, self._kind, pages.page)
             pages = self._pages = Pages(regions, nbytes, pages.page, next(_serials))
         return pages
+
+    def release(self) -> None:
+        self._pages = self._none

@@ -103,18 +103,31 @@ class Stream:
         return self._made[-1]
 
     def run(self, batches: Sequence[Commands]) -> None:
-        """Submit each batch on its own, and wait for the last. However this ends, the device is done with them."""
-        device = self.device
+        self.submit(batches)
+        self.wait()
+
+    def submit(self, batches: Sequence[Commands]) -> None:
+        """Each batch on its own. `wait` must follow."""
         try:
             for batch in batches[:-1]:
-                device.submit(batch.submit_info, NULL)
-            device.submit(batches[-1].submit_info, self._fence)
+                self.device.submit(batch.submit_info, NULL)
+            self.device.submit(batches[-1].submit_info, self._fence)
+        except BaseException:
+            self._abandon()
+            raise
+
+    def wait(self) -> None:
+        """However this ends, the device is done with the batches."""
+        try:
             self._wait()
         except BaseException:
-            device.drain()
+            self._abandon()
             raise
-        finally:
-            api.lib.vkResetFences(device.handle, 1, self._fences)
+        api.lib.vkResetFences(self.device.handle, 1, self._fences)
+
+    def _abandon(self) -> None:
+        self.device.drain()
+        api.lib.vkResetFences(self.device.handle, 1, self._fences)
 
     def _wait(self) -> None:
         handle, fence, status, now = self.device.handle, self._fence, api.lib.vkGetFenceStatus, time.perf_counter

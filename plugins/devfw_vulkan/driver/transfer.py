@@ -1,61 +1,93 @@
-"""Moving bulk data to and from device memory through a bounded staging buffer."""
+"""Moving data to and from device memory through a bounded staging buffer."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from devfw.ir.dtypes import Array
-from devfw_vulkan.driver.commands import COPY, HOST, Stream
+from devfw_vulkan.driver.commands import COPY, HOST, SHADER, Commands, Stream, either
 from devfw_vulkan.driver.device import LogicalDevice
 from devfw_vulkan.driver.memory import Memory, Region, aligned, allocate
 
 _STAGING_BYTES = 16 << 20
 
-
-def _staging(device: LogicalDevice, total: int) -> Region:
-    (region,) = allocate(device, [min(aligned(total), _STAGING_BYTES)], Memory.HOST, _STAGING_BYTES)
-    return region
+Items = Sequence[tuple[Region, Callable[[], Array]]]
 
 
-def upload(device: LogicalDevice, items: Sequence[tuple[Region, Callable[[], Array]]]) -> None:
-    """Fill each region with what its function gives. One array at a time is in host memory."""
-    if not items:
-        return
-    staging, used = _staging(device, sum(region.size for region, _ in items)), 0
-    with contextlib.closing(Stream(device)) as stream:
-        commands = stream.commands()
+class Courier:
+    """Its staging buffer and its commands last, since making them takes far longer than a small transfer does."""
 
-        def send() -> None:
-            staging.allocation.flush()
-            stream.run([commands.end()])
-            commands.begin()
+    def __init__(self, device: LogicalDevice) -> None:
+        self._device, self._stream, self._lock = device, Stream(device), threading.Lock()
+        self._commands = self._stream.commands().end()
+        self._room: Region | None = None
 
-        for region, make in items:
-            data, done = np.ascontiguousarray(make()).reshape(-1).view(np.uint8), 0
-            while done < data.size:
-                if used == staging.size:
-                    send()
-                    used = 0
-                piece = staging.part(used, min(data.size - done, staging.size - used))
-                piece.bytes[:] = data[done : done + piece.size]
-                commands.copy(piece, region.part(done, piece.size))
-                done, used = done + piece.size, used + piece.size
-        send()
-    staging.allocation.free()
+    def _staging(self, total: int) -> Region:
+        size = min(aligned(total), _STAGING_BYTES)
+        if self._room is None or self._room.size < size:
+            self._room = None
+            (self._room,) = allocate(self._device, [size], Memory.HOST, _STAGING_BYTES)
+        return self._room
+
+    def _begin(self) -> Commands:
+        self._commands.begin()
+        return self._commands
+
+    def upload(self, items: Items) -> None:
+        """Fill each region with what its function gives. One array at a time is in host memory."""
+        with self._lock:
+            staging, used = self._staging(sum(region.size for region, _ in items)), 0
+            copies: list[tuple[Region, Region]] = []
+            for region, make in items:
+                data, done = np.ascontiguousarray(make()).reshape(-1).view(np.uint8), 0
+                while done < data.size:
+                    if used == staging.size:
+                        self._send(staging, copies)
+                        used, copies = 0, []
+                    piece = staging.part(used, min(data.size - done, staging.size - used))
+                    piece.bytes[:] = data[done : done + piece.size]
+                    copies.append((piece, region.part(done, piece.size)))
+                    done, used = done + piece.size, used + piece.size
+            self._send(staging, copies)
+
+    def _send(self, staging: Region, copies: Sequence[tuple[Region, Region]]) -> None:
+        staging.allocation.flush()
+        commands = self._begin()
+        for source, destination in copies:
+            commands.copy(source, destination)
+        commands.barrier(COPY, either(SHADER, COPY))
+        self._stream.run([commands.end()])
+
+    def download(self, region: Region) -> Array:
+        """The region's bytes, after all the work that has been submitted."""
+        with self._lock:
+            staging, data = self._staging(region.size), np.empty(region.size, np.uint8)
+            for done in range(0, region.size, staging.size):
+                piece, commands = staging.part(0, min(staging.size, region.size - done)), self._begin()
+                commands.copy(region.part(done, piece.size), piece)
+                commands.barrier(COPY, HOST)
+                self._stream.run([commands.end()])
+                staging.allocation.invalidate()
+                data[done : done + piece.size] = piece.bytes
+            return data
+
+    def release(self) -> None:
+        with self._lock:
+            self._room = None
+
+    def close(self) -> None:
+        self.release()
+        self._stream.close()
+
+
+def upload(device: LogicalDevice, items: Items) -> None:
+    if items:
+        with contextlib.closing(Courier(device)) as courier:
+            courier.upload(items)
 
 
 def download(device: LogicalDevice, region: Region) -> Array:
-    """The region's bytes."""
-    staging, data = _staging(device, region.size), np.empty(region.size, np.uint8)
-    with contextlib.closing(Stream(device)) as stream:
-        for done in range(0, region.size, staging.size):
-            piece = staging.part(0, min(staging.size, region.size - done))
-            commands = stream.commands()
-            commands.copy(region.part(done, piece.size), piece)
-            commands.barrier(COPY, HOST)
-            stream.run([commands.end()])
-            staging.allocation.invalidate()
-            data[done : done + piece.size] = piece.bytes
-    staging.allocation.free()
-    return data
+    with contextlib.closing(Courier(device)) as courier:
+        return courier.download(region)
