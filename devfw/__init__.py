@@ -26,6 +26,7 @@ from devfw.target import Target
 
 if TYPE_CHECKING:
     from devfw.language import LanguageModel, generate
+    from devfw.pytorch.api import torch_device
     from devfw.runtime import Model, compile, export, load
 
 __version__ = "0.1.0"
@@ -58,6 +59,7 @@ __all__ = [
     "ir",
     "load",
     "register_backend",
+    "torch_device",
 ]
 
 sys.meta_path.append(moved.Importer())
@@ -70,7 +72,7 @@ if not TYPE_CHECKING:
         # The runtime brings in pydantic and every lowering, which a script that only lists devices need not wait for.
         if name not in __all__:
             raise AttributeError(f"module 'devfw' has no attribute {name!r}")
-        home = "language" if name in ("LanguageModel", "generate") else "runtime"
+        home = {"LanguageModel": "language", "generate": "language", "torch_device": "pytorch.api"}.get(name, "runtime")
         return getattr(importlib.import_module(f"devfw.{home}"), name)
 
     def __dir__() -> list[str]:

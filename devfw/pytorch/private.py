@@ -4,6 +4,7 @@ torch's compiler takes seconds to import, so each function brings in the part th
 """
 
 import contextlib
+import functools
 import logging
 import math
 import operator
@@ -158,3 +159,136 @@ class TakesOneList:
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         return self._run(args)
+
+
+# What follows is for a device of devfw's own.
+
+_KEYS = torch._C.DispatchKey
+_OF_THE_CPU = torch._C.DispatchKeySet(_KEYS.CPU)
+_UNWATCHED = ("PrivateUse1", "BackendSelect", "ADInplaceOrView", "AutogradPrivateUse1")
+storage_at = torch._C._construct_storage_from_data_pointer
+
+
+def aten(name: str, overload: str = "default") -> Any:
+    return getattr(getattr(torch.ops.aten, name), overload)
+
+
+def name_of_the_slot() -> str | None:
+    """Of torch's one free device type, if it is taken."""
+    name = str(torch._C._get_privateuse1_backend_name())
+    return None if name == "privateuseone" and not hasattr(torch, name) else name
+
+
+def take_the_slot(name: str, module: object) -> None:
+    """torch's own function for this also adds `Tensor.is_NAME`, and fails for "vulkan", which has one."""
+    from torch.utils import backend_registration
+
+    torch.utils.rename_privateuse1_backend(name)
+    torch._register_device_module(name, module)
+    torch._C._acc.register_python_privateuseone_hook(backend_registration._DummyPrivateUse1Hook())
+    torch._C._acc.register_python_privateuseone_device_guard(backend_registration._DummyDeviceGuard())
+
+
+def kernel_of_the_cpu(name: str) -> Callable[..., Any]:
+    return functools.partial(torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed, _OF_THE_CPU)
+
+
+set_storage: Callable[..., torch.Tensor] = kernel_of_the_cpu("set_.source_Storage_storage_offset")
+
+
+class _Shell(torch.Tensor):  # type: ignore[misc]
+    """Only such a class can be made with no memory."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        return NotImplemented
+
+
+@functools.cache
+def blank_tensor(dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """A function that makes a plain tensor with no storage to speak of."""
+    if not device.index:
+        return functools.partial(torch._C._acc.create_empty_tensor, (), dtype)
+    with torch.inference_mode(False):
+        shell = torch.Tensor._make_wrapper_subclass(_Shell, (), dtype=dtype, device=device)
+    return functools.partial(torch._C._dynamo.guards._reinterpret_tensor, shell, (), (), 0)
+
+
+def with_pending_signs(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """torch conjugates and negates by a flag on the tensor."""
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """With arguments as a kernel gets them: a number that torch had wrapped as a tensor is a number again."""
+    if not torch._C._should_allow_numbers_as_tensors(op._schema.name.partition("::")[2]):
+        args = [
+            torch.tensor(value, device="cpu")
+            if isinstance(value, int | float | complex) and str(parameter.type) in ("Tensor", "Optional[Tensor]")
+            else value
+            for parameter, value in zip(op._schema.arguments, args, strict=False)
+        ]
+    return op(*args, **kwargs)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether autograd knows the op only by its parts."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEYS.CompositeImplicitAutograd))
+
+
+def in_parts(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op.decompose(*args, **kwargs)
+
+
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)  # type: ignore[no-any-return]
+
+
+def is_transformed() -> bool:
+    """By forward-mode autograd, `vmap` or the like."""
+    return bool(torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
+
+
+@functools.cache
+def _has_watchers(raw_keys: int) -> bool:
+    keys = torch._C.DispatchKeySet.from_raw_repr(raw_keys)
+    for name in _UNWATCHED:
+        keys = keys.remove(getattr(_KEYS, name))
+    return bool(keys.highestPriorityTypeId() != _KEYS.Undefined)
+
+
+def is_watched(keys: Any) -> bool:
+    """Whether anything but autograd, such as a tracer or a subclass, is still to see an op."""
+    return _has_watchers(keys.raw_repr()) or torch.autograd.forward_ad._current_level >= 0
+
+
+def without_key(name: str) -> contextlib.AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(_KEYS, name)))  # type: ignore[no-any-return]
+
+
+def unseen_by_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Between the graphs of `torch.compile`, Dynamo would try to compile any Python that runs."""
+    frames = torch._C._dynamo.eval_frame
+    inner = kernel.func if isinstance(kernel, functools.partial) else kernel
+    code = (inner if hasattr(inner, "__code__") else type(inner).__call__).__code__
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))
+    return kernel
+
+
+def pin_by_copying(library: torch.library.Library) -> None:
+    """With a device of ours, torch looks to it for pinned memory, as in `DataLoader(pin_memory=True)`."""
+    library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+
+
+def print_from_the_host(move: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """To choose a format, torch would compute on the tensor's device, and in float64."""
+    plain = torch._tensor_str._tensor_str
+
+    def text(tensor: torch.Tensor, indent: int) -> Any:
+        return plain(move(tensor) if type(tensor.data) is torch.Tensor else tensor, indent)
+
+    torch._tensor_str._tensor_str = text

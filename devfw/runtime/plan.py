@@ -192,7 +192,7 @@ class _Builder:
                 value = node.value if isinstance(node, Constant) else evaluate(Graph([], [node]), [])[0]
                 self._slots[node] = self._new_slot(value)
                 owned.add(node)
-            shared = node in owned
+            shared = node in owned and not self._placement.site.store.is_queued
             owned.add(node)
             return self._slots[node], shared
 

@@ -127,8 +127,11 @@ class Session:
         self.causes.append(cause)
         if made_for_its_stage >= _PLANS_BEFORE_A_WARNING and not self._has_warned_of_plans:
             self._has_warned_of_plans = True
-            message = f"the model keeps making plans, which is slow: {self.plans_made} so far, the last for {cause}."
-            fallbacks.warn(printable(f"{message} model.explain() lists the causes."), RuntimeWarning)
+            self.warn_of_plans(cause)
+
+    def warn_of_plans(self, cause: str) -> None:
+        message = f"the model keeps making plans, which is slow: {self.plans_made} so far, the last for {cause}."
+        fallbacks.warn(printable(f"{message} model.explain() lists the causes."), RuntimeWarning)
 
     def _close_at_exit(self) -> None:
         with _open_lock:

@@ -52,6 +52,10 @@ class StageRunner:
         with self._session.lock:
             return self._make(_key(values), values, self._noted(values), "the example inputs", aside=False)
 
+    def remember(self, values: Sequence[Any]) -> None:
+        """Count inputs like `values` among those that have needed a plan."""
+        self._noted(values).calls += 1
+
     def _for_call(self, key: Hashable, values: Sequence[Any], *, is_static: bool) -> Lowered:
         latest = next(reversed(self.plans.values()), None)
         if latest is not None and latest.key == key and not is_static:

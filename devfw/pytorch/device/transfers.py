@@ -1,0 +1,118 @@
+"""Tensors on their way to the device and back."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from devfw.ir import dtypes
+from devfw.pytorch import private
+from devfw.pytorch.device import schemas
+from devfw.pytorch.device.queue import Queue, lock
+from devfw.pytorch.device.storage import Layout, Storage, is_ours, new_storage, new_tensor, on_host, queue_of
+from devfw.pytorch.device.tape import Value
+from devfw.pytorch.values import torch_type
+from devfw.runtime.tensors import from_torch
+from devfw.store import DeviceTensor
+
+_WHOLE_BYTES = 1 << 20  # A storage up to this size comes to the host whole, sooner than a view of it gets a plan.
+_TAKE_HOST_INDICES = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index", "_unsafe_index_put")
+
+lent: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()  # Through DLPack, by address.
+
+
+def mixed_devices(first: torch.device, second: torch.device) -> RuntimeError:
+    return RuntimeError(f"Expected all tensors to be on the same device, but found {first} and {second}")
+
+
+def storage_of(tensor: torch.Tensor) -> Storage:
+    """DLPack makes a storage of torch's own around the address."""
+    storage = tensor.untyped_storage()
+    if type(storage) is not Storage:
+        if (origin := lent.get(storage.data_ptr())) is None:
+            raise RuntimeError(f"this tensor of {tensor.device} was not made by devfw, and has no data")
+        storage.__class__, storage.value = Storage, origin.value
+    return storage  # type: ignore[no-any-return]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a graph can read the tensor. Any other only ever lies on the host, so copying it is no fallback."""
+    layout = storage_of(tensor).value.layout
+    return tensor.dtype == layout.dtype and layout.numpy_type in dtypes.ALL and not tensor.is_neg()
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of the same sizes on the CPU, which shares no memory with any other."""
+    value = storage_of(tensor).value
+    if value.layout.nbytes > max(_WHOLE_BYTES, 2 * tensor.nbytes) and is_plain(tensor):
+        return on_host(tensor.clone().untyped_storage().value)
+    whole = on_host(value)
+    if not value.layout.is_that_of(tensor):
+        place = whole.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        whole = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(*place)
+    return private.with_pending_signs(whole, tensor)
+
+
+def value_from(tensor: torch.Tensor, queue: Queue) -> Value:
+    """A copy of a tensor of the CPU, or of any other of torch's devices."""
+    return queue.copy_of(Layout.like(queue, tensor), from_torch(tensor))
+
+
+def to_device(tensor: torch.Tensor, queue: Queue) -> torch.Tensor:
+    return new_tensor(value_from(tensor, queue))
+
+
+def overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """`tensor.copy_(source)` by way of the host, for what the device cannot compute in."""
+    with lock:
+        storage = storage_of(tensor)
+        whole = on_host(storage.value)
+        place = whole.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        view = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(*place)
+        private.with_pending_signs(view, tensor).copy_(source)
+        storage.value = value_from(whole, storage.value.layout.queue)
+
+
+def adopted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The arguments on the device. As with CUDA, only scalars and indices may come from the CPU."""
+    tensors = [leaf for leaf in schemas.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    ours = [tensor for tensor in tensors if is_ours(tensor.device)]
+    narrow = any(x.ndim and x.is_floating_point() and x.dtype != torch.float64 for x in ours)
+    takes_indices = op.overloadpacket.__name__ in _TAKE_HOST_INDICES
+
+    def adopt(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if is_ours(leaf.device):
+            storage_of(leaf)
+            return leaf
+        is_first = leaf is args[0]
+        is_scalar = leaf.is_cpu and not leaf.ndim and not (is_first and schemas.is_mutable(op))
+        if not (is_scalar or (takes_indices and not is_first and any(leaf is index for index in args[1]))):
+            raise mixed_devices(ours[0].device, leaf.device)
+        # Beside a larger tensor, a scalar's float64 counts for nothing, and many GPUs have none.
+        return to_device(leaf.float() if narrow and leaf.dtype == torch.float64 else leaf, queue_of(ours[0].device))
+
+    return schemas.nested(adopt, (args, kwargs))  # type: ignore[no-any-return]
+
+
+def restored(storage: torch.UntypedStorage, location: str) -> Storage | None:
+    """For `torch.load`. The bytes stay on the host until a tensor says of which type they are."""
+    if location.partition(":")[0] != private.name_of_the_slot():
+        return None
+    queue, data = queue_of(torch.device(location)), torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage.cpu())
+    return new_storage(queue.holding(Layout.of(queue, data.shape, torch.uint8), data.numpy().copy()))
+
+
+def tensor_of(data: Any, queue: Queue) -> torch.Tensor:
+    """Over an array or a device tensor that nothing will change."""
+    return new_tensor(queue.holding(Layout.of(queue, data.shape, torch_type(data.dtype)), data))
+
+
+def data_of(tensor: torch.Tensor) -> Any | DeviceTensor:
+    """The elements where they lie, in row-major order. They must not be changed."""
+    if not storage_of(tensor).value.layout.is_that_of(tensor):
+        tensor = tensor.detach().clone()
+    value = tensor.untyped_storage().value
+    return value.layout.queue.computed(value)
