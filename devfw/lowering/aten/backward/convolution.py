@@ -4,7 +4,7 @@ import math
 
 from devfw.ir import Node, ops
 from devfw.ir.node import Shape
-from devfw.lowering.aten.common import Ints, along, aten, iota, per_axis
+from devfw.lowering.aten.common import Ints, along, aten, equal, iota, per_axis
 from devfw.lowering.aten.convolution import convolution
 from devfw.lowering.aten.indexing import combined_index, cut_to
 from devfw.lowering.aten.reductions import channel_sums
@@ -46,6 +46,16 @@ def _summed(x: Node, grad: Node, window: Shape, stride: Shape, padding: Shape, d
     return ops.reshape(ops.move_axis(sums, 0, -1), (grad.shape[1], x.shape[1] // groups, *window))
 
 
+def _spaced(grad: Node, stride: Shape) -> Node:
+    """With zeros between the pixels. A depthwise convolution then stays one, where phases would add channels."""
+    for axis, step in enumerate(stride, 2):
+        if step > 1:
+            is_own = along(equal(iota(step), 0), axis + 1, grad.ndim + 1)
+            spaced = flatten(ops.where(is_own, unsqueeze(grad, axis + 1), 0), axis, axis + 1)
+            grad = ops.narrow(spaced, axis, 0, spaced.shape[axis] - step + 1)
+    return grad
+
+
 @aten("convolution_backward")
 def convolution_backward(
     grad: Node,
@@ -69,7 +79,9 @@ def convolution_backward(
     unreached = [
         size + 2 * width - (count - 1) * step - (extent - 1) * gap - 1 for size, count, extent, step, width, gap in axes
     ]
-    input_grad = convolution(grad, weight, None, stride, padding, dilation, not transposed, unreached, groups)
-    filters_grad = _summed if groups > 1 and weight.shape[0] // groups < _FEW_FILTERS else _correlated
+    is_depthwise = groups > 1 and weight.shape[0] // groups < _FEW_FILTERS
+    source, steps = (_spaced(grad, stride), (1,)) if is_depthwise and not transposed else (grad, stride)
+    input_grad = convolution(source, weight, None, steps, padding, dilation, not transposed, unreached, groups)
+    filters_grad = _summed if is_depthwise else _correlated
     weight_grad = filters_grad(*((grad, x) if transposed else (x, grad)), window, stride, padding, dilation, groups)
     return cut_to(input_grad, x.shape), ops.cast(weight_grad, weight.dtype), bias_grad
