@@ -9,7 +9,7 @@ from devfw.kit import Buffer, Expr, Kernel, Policy, Variants, Write, now, reader
 from devfw_cpu.codegen import jit
 from devfw_cpu.host import Machine
 from devfw_cpu.kernels import attention, conv, maps, matmul, rows, sorting, windows
-from devfw_cpu.kernels.panels import format_of
+from devfw_cpu.kernels.codes import format_of
 from devfw_cpu.kernels.step import Address, Build, Parameter, Step
 
 _KEPT_KERNELS = 1024

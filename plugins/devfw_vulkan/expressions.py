@@ -157,16 +157,6 @@ def read_raw_chunk(launch: Launch, name: str, expr: Expr, elements: int) -> None
     hook.effect("load_chunk", hook.address(expr.plain.buffer), Lanes(hook, 1).offset(expr.plain.layout), elements)
 
 
-def read_coded_chunk(launch: Launch, name: str, codes: Expr, scales: Expr, elements: int) -> None:
-    """`elements` quantized weights of one group, still packed, and the constants with which gemm.comp unpacks them."""
-    assert codes.place and scales.place and isinstance(codes.place.buffer, Codes)
-    bits, scale_bytes = codes.place.buffer.bits, scales.place.buffer.dtype.itemsize
-    launch.constants |= {"CODE_BITS": bits, "HALF_SCALES": scale_bytes == 2}
-    hook = launch.hook(name)
-    where = (hook.address(scales.place.buffer), Lanes(hook, 1).offset(scales.place.layout), 4 // scale_bytes)
-    hook.effect("load_coded_chunk", hook.address(codes.place.buffer), _INDEX, bits, elements, *where)
-
-
 def read_chunk(launch: Launch, name: str, expr: Expr, dtype: DType, *, whole: bool) -> None:
     """Sixteen bytes of `dtype` (float32 or float16), or unless `whole` one element."""
     elements, place = 16 // dtype.itemsize, expr.plain

@@ -14,6 +14,8 @@ from devfw import testing
 from devfw.ir import Graph, ops
 from devfw.ir.dtypes import FLOAT16, FLOAT32, INT64
 from devfw.store import Store
+from devfw.testing.cases.case import Draw
+from devfw.testing.cases.packed import FORMS, packed_weight
 from devfw_cpu import host, isa
 from devfw_cpu.codegen import jit
 from devfw_cpu.kernels import panels
@@ -127,6 +129,13 @@ def test_narrow_weights_stay_narrow(best, rows):
         m = Maker()
         plan = plan_for(m.graph(make(m)), best)
         assert sum(array.nbytes for array in packed_weights(plan).values()) < 1.1 * bytes_each * 512 * 512
+
+
+@pytest.mark.parametrize("name", ["int4_blocks", "int5_blocks", "int6_blocks", "int8_offsets"])
+def test_weights_with_offsets_or_high_bits_stay_packed(best, name):
+    x, weight = ops.placeholder((1, 288), FLOAT32), packed_weight(Draw(name, 0), FORMS[name], 64, 288)
+    plan = plan_for(Graph([x], [ops.matmul(x, weight)]), best)
+    assert 8 * sum(array.nbytes for array in packed_weights(plan).values()) < (FORMS[name].bits + 1.2) * weight.size
 
 
 @pytest.mark.parametrize("columns", [1024, 1021])

@@ -122,7 +122,7 @@ def dequantize(codes: Node, scales: Node, *, bits: int, offsets: Node | None = N
 
     `high` is uint8 [N, K * (bits - 4) / 8], and has the rest of 5 or 6 bits. Four bytes of it go with a run of 32 or 16
     values. Byte `b` has, from its lowest bit up, the fields of the values 2b, 2b + 1, 2b + 8, 2b + 9 and so on. So a
-    shift and a mask line it up with four bytes of `codes`. Groups are then a multiple of 16, and K of 32.
+    shift and a mask line it up with four bytes of `codes`. A group is then whole runs, and K a multiple of 32.
     """
     extras = {name: x for name, x in (("offsets", offsets), ("high", high)) if x is not None}
     operands = (codes, scales, *extras.values())
@@ -137,6 +137,6 @@ def dequantize(codes: Node, scales: Node, *, bits: int, offsets: Node | None = N
     require(fits, "dequantize", "the offsets do not match the scales", scales, offsets)
     if bits in (5, 6) or high is not None:
         fits = high is not None and bits < 8 and (high.dtype, high.shape) == (UINT8, (rows, depth * (bits - 4) // 8))
-        fits = fits and bits > 4 and depth % 32 == 0 and depth // scales.shape[1] % 16 == 0
+        fits = fits and bits > 4 and depth % 32 == 0 and depth // scales.shape[1] * (bits - 4) % 32 == 0
         require(fits, "dequantize", f"the high bits do not fit codes of {bits}", codes, scales, high)
     return make("dequantize", operands, shape, FLOAT32, bits=bits, extras=tuple(extras))

@@ -12,7 +12,8 @@ from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value, concatenate
 from devfw_cpu.host import Machine
 from devfw_cpu.kernels import decoding
 from devfw_cpu.kernels.access import Cursor, evaluate, finish, is_cheap, prefetch
-from devfw_cpu.kernels.panels import Dense, Format
+from devfw_cpu.kernels.codes import Format
+from devfw_cpu.kernels.panels import Dense
 from devfw_cpu.kernels.step import TASK_ELEMENTS, Build, Packing, Span, Step
 from devfw_cpu.kernels.tiles import Product, Tiles, microkernel
 from devfw_cpu.memory import round_up

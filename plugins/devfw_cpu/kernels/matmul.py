@@ -9,8 +9,9 @@ from devfw.kit import Expr, Place, ceil_div
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels import decoding, gemm, strassen
 from devfw_cpu.kernels.access import Cursor, evaluate, locate
+from devfw_cpu.kernels.codes import Format, format_of
 from devfw_cpu.kernels.maps import staged
-from devfw_cpu.kernels.panels import Format, dense_format, format_of
+from devfw_cpu.kernels.panels import dense_format
 from devfw_cpu.kernels.step import Build, Span, Step
 from devfw_cpu.memory import round_up
 
@@ -69,7 +70,7 @@ def _multiply_few_rows(build: Build, sizes: gemm.Sizes, form: Format, weights: g
     # Each task copies the left operand, so they are made larger than usual.
     block = max(build.blocks(grid, cost=sizes.depth // 4 + 1, unit=width)[1], min(4 * width, round_up(grid[1], width)))
     batch, columns = code.divide(grid, (1, block))
-    left = code.scratch(FLOAT32, sizes.rows * (sizes.depth + chunks))
+    left = code.scratch(FLOAT32, sizes.rows * (sizes.depth + sizes.depth // form.part))
     lanes, depth = code.lanes_for(sizes.depth, FLOAT32), code.size(sizes.depth)
     with code.loop(0, code.size(sizes.rows)) as row, code.vectors(Span(0, depth), sizes.depth, lanes) as (_, k):
         cursor = Cursor((sizes.batches, sizes.rows, sizes.depth), (batch.start, row, k), lanes)

@@ -11,14 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from devfw.ir import Constant, Node, dtypes
-from devfw.ir.dtypes import FLOAT32, INT8, INT32, UINT8, Array, DType
-from devfw.kit import ceil_div, quantized, unwidened
+from devfw.ir.dtypes import Array, DType
+from devfw.kit import ceil_div, unwidened
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.isa import Isa
 from devfw_cpu.memory import Empty
 
-_LONGEST_GROUP = 256
 _ROWS_AT_ONCE = 256
 
 
@@ -73,11 +72,15 @@ class Dense:
         return 1
 
     @property
+    def part(self) -> int:
+        return self.group
+
+    @property
     def chunk_bytes(self) -> int:
         return self.group * self.isa.panel_width(self.dtype) * self.stored.itemsize
 
     def pack(self, constant: Constant, empty: Empty) -> Array:
-        return in_panels(_value(unwidened(constant)).swapaxes(-1, -2), self.isa, self.dtype, empty)
+        return in_panels(value_of(unwidened(constant)).swapaxes(-1, -2), self.isa, self.dtype, empty)
 
     def decode(self, chunk: Pointer, k: Index, vector: int) -> list[Value]:
         lanes = self.isa.lanes(self.dtype)
@@ -85,72 +88,7 @@ class Dense:
         return [convert(stored, self.dtype)]
 
 
-@dataclass(frozen=True)
-class Codes:
-    """A quantized weight. A chunk is one scale for each column, then the codes of that group.
-
-    Eight 4-bit codes of a column share a 32-bit lane. Masking one out where it lies saves a shift, and leaves it
-    multiplied by a power of 16: the weight is `(decoded * factor - zero) * scale`.
-    """
-
-    isa: Isa
-    bits: int
-    group: int
-    scale_type: DType
-
-    @property
-    def dtype(self) -> DType:
-        return FLOAT32
-
-    @property
-    def stride(self) -> int:
-        return 8 if self.bits == 4 else 1
-
-    @property
-    def factors(self) -> list[float]:
-        return [16.0 ** -(k % 4) for k in range(self.stride)]
-
-    @property
-    def zero(self) -> int:
-        return 8 if self.bits == 4 else 0
-
-    @property
-    def chunk_bytes(self) -> int:
-        return self.isa.panel_width(FLOAT32) * (self.scale_type.itemsize + self.group * self.bits // 8)
-
-    def pack(self, constant: Constant, empty: Empty) -> Array:
-        source = quantized(constant)
-        assert source is not None and isinstance(source.codes, Constant)
-        codes, scales = np.ascontiguousarray(source.codes.value), _value(source.scales)
-        if self.bits == 4:
-            units = codes.view(INT32)
-        elif source.bits == 4:
-            units = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1).view(INT8) - np.int8(8)
-        else:
-            units = (codes ^ np.uint8(128)).view(INT8)
-        chunks = constant.shape[0] // self.group
-        parts = [np.repeat(scales, chunks // scales.shape[1], axis=1), units]
-        panels = [in_panels(part, self.isa, FLOAT32) for part in parts]
-        packed = empty((len(panels[0]), chunks, self.chunk_bytes), UINT8)
-        return np.concatenate([part.view(UINT8).reshape(len(part), chunks, -1) for part in panels], -1, out=packed)
-
-    def scale(self, chunk: Pointer, vector: int) -> Value:
-        lanes = self.isa.lanes(FLOAT32)
-        return convert((chunk.to(self.scale_type) + vector * lanes).load(lanes), FLOAT32)
-
-    def decode(self, chunk: Pointer, k: Index, vector: int) -> list[Value]:
-        lanes, width = self.isa.lanes(FLOAT32), self.isa.panel_width(FLOAT32)
-        codes = (chunk + width * self.scale_type.itemsize).to(INT32 if self.bits == 4 else INT8)
-        unit = (codes + k // self.stride * width + vector * lanes).load(lanes)
-        if self.bits == 8:
-            return [convert(unit, FLOAT32)]
-        return [convert(half & (15 << shift), FLOAT32) for half in (unit, unit >> 16) for shift in (0, 4, 8, 12)]
-
-
-Format = Dense | Codes
-
-
-def _value(fixed: Node) -> Array:
+def value_of(fixed: Node) -> Array:
     """The array of a constant, or of a broadcast one."""
     base = fixed.inputs[0] if fixed.op == "expand" else fixed
     assert isinstance(base, Constant)
@@ -159,15 +97,3 @@ def _value(fixed: Node) -> Array:
 
 def dense_format(isa: Isa, stored: DType, depth: int) -> Dense:
     return Dense(isa, stored, min(depth & -depth, 8))
-
-
-def format_of(weight: Node, isa: Isa) -> Format:
-    """How to keep a matmul's constant operand."""
-    source = quantized(weight) if dtypes.widened(weight.dtype) == FLOAT32 else None
-    if source is None or not isinstance(source.codes, Constant):
-        return dense_format(isa, unwidened(weight).dtype, weight.shape[-2])
-    shared = weight.shape[0] // source.scales.shape[1]
-    bits = 4 if source.bits == 4 and shared % 8 == 0 else 8
-    step = 8 if shared % 8 == 0 else 1
-    group = max(size for size in range(step, _LONGEST_GROUP + 1, step) if shared % size == 0)
-    return Codes(isa, bits, group, source.scales.dtype)

@@ -22,7 +22,8 @@ from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
 from devfw_cpu.isa import Isa
 from devfw_cpu.kernels import gemm
 from devfw_cpu.kernels.access import Cursor, evaluate
-from devfw_cpu.kernels.panels import Dense, Format
+from devfw_cpu.kernels.codes import Format
+from devfw_cpu.kernels.panels import Dense
 from devfw_cpu.kernels.step import Build, Span, Step
 from devfw_cpu.kernels.tiles import Product, Tiles, microkernel, product_function
 from devfw_cpu.memory import Empty, spread

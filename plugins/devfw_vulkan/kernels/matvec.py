@@ -84,24 +84,25 @@ def _for_codes(codes: Quantized, dtype: DType, rows: int, device: Capabilities) 
     )
 
 
-def _teams(rows: int, columns: int, chunks: int, chunk: int, chunk_bytes: int, device: Capabilities) -> list[Team]:
+def _teams(rows: int, columns: int, chunks: int, variant: _Variant, device: Capabilities) -> list[Team]:
     """Enough invocations to keep the memory busy, and then as few a column as give that."""
     if device.software:
         return [Team(32, 8, 1)]  # The least code to compile.
-    quads = ceil_div(columns, 4)
-    # Packed weights take little work beside the staging, which narrow teams share among more columns.
-    wanted = min(max(32 if chunk <= 8 else 8, 1024 * device.units / quads), power_of_two(chunks))
+    quads, chunk = ceil_div(columns, 4), variant.chunk
+    # Packed weights take little work beside the staging of the rows, which narrow teams share among more columns.
+    narrowest, busy, crowded = (32, 1024, 512) if chunk <= 8 else (8, 640 / math.sqrt(rows), 128)
+    wanted = min(max(narrowest, busy * device.units / quads), power_of_two(chunks))
     options = [
         Team(max(lanes, threads), lanes, min(unroll, ceil_div(chunks, lanes)))
         for lanes in (1 << power for power in range(9))
         # Teams share the staging of the rows, but every unit should still get a few workgroups.
-        for threads in ((256, 128, 64) if quads * lanes >= 512 * device.units else (64, 128))
+        for threads in ((256, 128, 64) if quads * lanes >= crowded * device.units else (64, 128))
         for unroll in ((2, 1, 4) if chunk <= 8 else (1, 2))
         if min(8, chunks) <= lanes <= power_of_two(chunks)
     ]
 
     def fits(team: Team) -> bool:
-        shared_bytes = rows * (20 * team.threads + team.unroll * team.lanes * chunk_bytes)
+        shared_bytes = rows * (20 * team.threads + team.unroll * team.lanes * variant.chunk_bytes)
         return team.threads <= device.threads and shared_bytes <= min(device.shared_bytes, 32 << 10)
 
     return sorted(filter(fits, dict.fromkeys(options)), key=lambda team: abs(math.log(team.lanes / wanted)))
@@ -119,8 +120,7 @@ def launches(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
         variant = _for_codes(codes, weight.dtype, rows, chooser.device)
     else:
         variant = _for_floats(weight, kernel.operands[1])
-    chunk = variant.chunk
-    options = _teams(power_of_two(rows), columns, depth // chunk, chunk, variant.chunk_bytes, chooser.device)
+    options = _teams(power_of_two(rows), columns, depth // variant.chunk, variant, chooser.device)
     team = chooser.choose(("matvec", rows, columns, depth, variant.name), options)
     launch = Launch(
         variant.shader,
@@ -128,7 +128,7 @@ def launches(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
         ceil_div(ceil_div(columns, 4) * team.lanes, team.threads),
         team.threads,
         **variant.constants,
-        CHUNK=chunk,
+        CHUNK=variant.chunk,
         ROWS=power_of_two(rows),
         LANES=team.lanes,
         UNROLL=team.unroll,
@@ -144,6 +144,3 @@ def launches(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
         expressions.read_quad(launch, "read_raw", kernel.operands[2])
     expressions.write_quad(launch, "write", kernel.writes, 4 if columns % 4 == 0 else 1)
     return [launch]
-
-
-weights_of = suits
