@@ -63,10 +63,9 @@ def quantize(
 
 def dequantize(x: Node, block: Sequence[int] | None, scale: Operand, zero_point: Operand | None, bits: int = 8) -> Node:
     """The float32 values. `bits` is how many the integers need."""
-    if _is_zero(zero_point):
-        zero_point = None
-        if (weight := _packed_weight(x, block, scale, bits)) is not None:
-            return weight
+    zero_point = None if _is_zero(zero_point) else zero_point
+    if (weight := _packed_weight(x, block, scale, zero_point, bits)) is not None:
+        return weight
     blocks = ops.cast(x if block is None else split_blocks(x, block), FLOAT32)
     centered = blocks if zero_point is None else blocks - _per_block(zero_point, blocks)
     return ops.reshape(centered * _per_block(scale, blocks), x.shape)
@@ -78,28 +77,34 @@ def _is_zero(zero_point: Operand | None) -> bool:
     return not zero_point
 
 
-def _packed_weight(x: Node, block: Sequence[int] | None, scale: Operand, bits: int) -> Node | None:
-    """A symmetric int8 weight with scales along its rows, in the form that backends multiply by without unpacking."""
-    scales = as_float(scale)
-    if x.dtype != INT8 or x.ndim < 2 or not x.size or not (ops.is_fixed(x) and ops.is_fixed(scales)):
+def _packed_weight(
+    x: Node, block: Sequence[int] | None, scale: Operand, zero_point: Operand | None, bits: int
+) -> Node | None:
+    """A weight of bytes with scales along its rows, in the form that backends multiply by without unpacking."""
+    scales, zeros = as_float(scale), as_float(0 if zero_point is None else zero_point)
+    if x.dtype not in (INT8, UINT8) or x.ndim < 2 or not x.size or not all(map(ops.is_fixed, (x, scales, zeros))):
         return None
-    if block is None:
-        scales = ops.expand(ops.reshape(scales, (1, 1)), (x.shape[0], 1))
-    elif block[0] != 1 or (x.ndim > 2 and tuple(block[1:]) != x.shape[1:]):
+    if block is not None and (block[0] != 1 or (x.ndim > 2 and tuple(block[1:]) != x.shape[1:])):
         return None
-    rows = ops.cast(ops.reshape(x, (x.shape[0], -1)), INT32)
-    bits = 4 if bits <= 4 and rows.shape[1] % 2 == 0 else 8
-    codes = rows + 2 ** (bits - 1)
-    if bits == 4:
-        even, odd = (ops.strided_slice(codes, 1, start, rows.shape[1] // 2, 2) for start in (0, 1))
-        codes = even + odd * 16
-    return ops.reshape(
-        ops.dequantize(ops.cast(codes, UINT8), ops.reshape(scales, (x.shape[0], -1)), bits=bits), x.shape
+    groups = (x.shape[0], max(scales.size // x.shape[0], zeros.size // x.shape[0], 1))
+    scales, zeros = (
+        ops.reshape(p, groups) if p.size > 1 else ops.expand(ops.reshape(p, (1, 1)), groups) for p in (scales, zeros)
     )
+    codes = ops.cast(ops.reshape(x, (x.shape[0], -1)), INT32)
+    bits = 4 if bits <= 4 and codes.shape[1] % 2 == 0 else 8
+    if x.dtype == INT8:
+        codes, offsets = codes + 2 ** (bits - 1), None if zero_point is None else -zeros * scales
+    else:
+        offsets = (2 ** (bits - 1) - zeros) * scales
+    if bits == 4:
+        even, odd = (ops.strided_slice(codes, 1, start, codes.shape[1] // 2, 2) for start in (0, 1))
+        codes = even + odd * 16
+    return ops.reshape(ops.dequantize(ops.cast(codes, UINT8), scales, bits=bits, offsets=offsets), x.shape)
 
 
-def bits_for(low: float | None, high: float | None) -> int:
-    return 4 if low is not None and high is not None and low >= -8 and high <= 7 else 8
+def bits_for(low: float | None, high: float | None, dtype: DType) -> int:
+    least, most = (0, 15) if dtype == UINT8 else (-8, 7)
+    return 4 if low is not None and high is not None and low >= least and high <= most else 8
 
 
 def unpack(codes: Node, bits: int, *, high_first: bool) -> Node:

@@ -40,7 +40,7 @@ def quantize_per_tensor(x: Node, scale: Operand, zero_point: Operand, low: int, 
 def dequantize_per_tensor(
     x: Node, scale: Operand, zero_point: Operand, low: int, high: int, _: DType | None, dtype: DType | None = None
 ) -> Node:
-    return _as(affine.dequantize(x, None, scale, zero_point, affine.bits_for(low, high)), dtype)
+    return _as(affine.dequantize(x, None, scale, zero_point, affine.bits_for(low, high, x.dtype)), dtype)
 
 
 @lowers("quantized_decomposed.quantize_per_channel.default")
@@ -62,7 +62,7 @@ def dequantize_per_channel(
     dtype: DType | None = None,
 ) -> Node:
     block = affine.channel_block(x, axis)
-    return _as(affine.dequantize(x, block, scales, zero_points, affine.bits_for(low, high)), dtype)
+    return _as(affine.dequantize(x, block, scales, zero_points, affine.bits_for(low, high, x.dtype)), dtype)
 
 
 @lowers("quantized_decomposed.dequantize_per_channel_group.default")
@@ -70,7 +70,7 @@ def dequantize_per_group(
     x: Node, scales: Node, zero_points: Node | None, low: int, high: int, _: DType, group: int, dtype: DType | None
 ) -> Node:
     block = (1, min(group, x.shape[1]))
-    return _as(affine.dequantize(x, block, scales, zero_points, affine.bits_for(low, high)), dtype)
+    return _as(affine.dequantize(x, block, scales, zero_points, affine.bits_for(low, high, x.dtype)), dtype)
 
 
 @lowers("quantized_decomposed.quantize_per_token.default")
@@ -178,7 +178,7 @@ def dequantize_affine(
     high: float | None = None,
     dtype: DType | None = FLOAT32,
 ) -> Node:
-    return _as(affine.dequantize(x, block, scale, zero_point, affine.bits_for(low, high)), dtype)
+    return _as(affine.dequantize(x, block, scale, zero_point, affine.bits_for(low, high, x.dtype)), dtype)
 
 
 @lowers("torchao.choose_qparams_affine.default")

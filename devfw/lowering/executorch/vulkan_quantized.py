@@ -8,7 +8,7 @@ only integer arithmetic needs. "q8ta" marks int8 activations with one scale for 
 from typing import Any
 
 from devfw.ir import Node, ops
-from devfw.ir.dtypes import INT8
+from devfw.ir.dtypes import INT8, INT32, UINT8
 from devfw.lowering.aten.common import Ints, select
 from devfw.lowering.aten.products import linear
 from devfw.lowering.executorch import affine
@@ -49,14 +49,11 @@ def linear_int4_channels(x: Node, codes: Node, scales: Node) -> Node:
 
 @lowers("et_vk.linear_weight_int4.default")
 def linear_int4_offset_groups(x: Node, codes: Node, group: int, parameters: Node, tiles: int) -> Node:
-    """`parameters` is [groups, outputs, 2]: a scale, and an offset that is added after it.
-
-    An offset meets only the sum of its group's inputs, so the weight stays packed.
-    """
+    """`parameters` is [groups, outputs, 2]: a scale, and an offset that is added after it."""
     scales, offsets = (ops.permute(select(parameters, 2, part), (1, 0)) for part in (0, 1))
-    sums = ops.reduce(ops.reshape(ops.widen(x), (*x.shape[:-1], x.shape[-1] // group, group)), "sum", [x.ndim])
-    shift = _linear(ops.reshape(sums, (*x.shape[:-1], x.shape[-1] // group)), offsets, None)
-    return ops.cast(linear_int4_channels(ops.widen(x), codes, scales) + shift, x.dtype)
+    wide = ops.cast(codes, INT32)
+    low_first = ops.cast(ops.pointwise("shr", wide, 4) & 15 | (wide & 15) * 16, UINT8)
+    return _linear(x, ops.dequantize(low_first, scales, bits=4, offsets=offsets), None)
 
 
 @lowers("et_vk.linear_q4gsw.default")
