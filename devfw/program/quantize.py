@@ -1,34 +1,27 @@
-"""Weight-only quantization, from one Program to another.
-
-A packed weight is two arrays and a call of `devfw.dequantize.default`, which the fast backends do inside their kernels.
-"""
+"""Weight-only quantization, from one Program to another: which weights are packed, and how they are read."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
-import numpy as np
-
-from devfw.errors import ConfigError
-from devfw.ir.dtypes import FLOAT16, FLOAT32, HALVES, UINT8, Array
+from devfw.errors import ConfigError, ProgramError
+from devfw.ir.dtypes import FLOAT32, HALVES, Array
 from devfw.program import walk
 from devfw.program.builder import Builder
 from devfw.program.data import Argument, Call, Method, Program, Ref, StateRef, WeightRef
+from devfw.program.packed import Packed
+from devfw.program.rounding import GROUP, rounded
 from devfw.support import progress
-from devfw.support.parallel import parallel_map
 from devfw.support.wording import suggestion
 
 BITS = {"int8": 8, "int4": 4}
-GROUP = 32  # int8 has groups too: with one scale a row, outliers cost distilgpt2 over 1% in perplexity.
 
 _SHORTEST_ROW = 16  # A shorter row gains little, as it needs a scale too.
-_BLOCK_ELEMENTS = 1 << 17  # Packed at a time, which keeps the search in a core's cache.
-# The steps that a group's largest value may be given. More than 8 clip it, for finer steps among the rest.
-_INT4_REACHES = (8.0, 7.0, 7.5, 8.5, 9.0, -7.0)
 
 # "rows" are summed along their last axis, "columns" along their first, and "filters" along all but their first.
 # "experts" are a stack of matrices, of which a product gets those that an index picks.
@@ -45,19 +38,12 @@ _READERS: dict[str, tuple[int, Role]] = {
     "aten.mm.default": (1, "columns"),
     "aten.bmm.default": (1, "columns"),
     "aten.convolution.default": (1, "filters"),
+    "onnx.Conv": (1, "filters"),
     **{f"aten.conv{rank}d.{form}": (1, "filters") for rank in (1, 2, 3) for form in ("default", "padding")},
 }
 _BATCHED_PRODUCTS = {"aten.bmm.default", "aten.matmul.default"}
 _COPIES = {"aten._to_copy.default", "aten.to.dtype", "aten.to.dtype_layout", "aten.to.device", "aten.expand.default"}
 _COPIES |= {f"aten.{name}.default" for name in ("alias", "clone", "contiguous", "detach", "type_as")}
-
-
-class Packed(NamedTuple):
-    """The operands of `devfw.ir.ops.dequantize`."""
-
-    codes: Array
-    scales: Array
-    bits: int
 
 
 class _Use(NamedTuple):
@@ -74,27 +60,64 @@ def checked_weights(weights: str | None) -> str | None:
 
 def quantize(program: Program, weights: str | None) -> Program:
     """`program` with the weights of its products, embeddings and convolutions packed as "int8" or "int4"."""
-    if (weights := checked_weights(weights)) is None:
+    if checked_weights(weights) is None:
         return program
-    uses = [list(_uses(method)) for method in program.methods.values()]
-    matrices: dict[str, tuple[Array, Role]] = {}
-    for use in itertools.chain.from_iterable(uses):
-        if use.weight not in matrices and (matrix := _as_matrix(program.weights.get(use.weight), use.role)) is not None:
-            matrices[use.weight] = matrix, use.role
-    sensitive = _vocabulary_scorers(uses, {name: len(matrix) for name, (matrix, _) in matrices.items()})
-    # A router has a row for each expert. It is small, and an error in it picks another expert altogether.
-    router_rows = {len(program.weights[name]) for name, (_, role) in matrices.items() if role == "experts"}
-    arrays, recipes = dict(program.weights), {}
     with progress.task(f"Packing the weights as {weights}"):
-        for name, (matrix, role) in matrices.items():
-            if len(matrix) in router_rows or not arrays.keys().isdisjoint(_part_names(name)):
-                continue
-            takes_int4 = role in _INT4_ROLES and name not in sensitive and matrix.shape[1] % GROUP == 0
-            if (packed := _pack(matrix, BITS[weights] if takes_int4 else 8)) is not None:
-                recipes[name] = _Recipe(arrays.pop(name), role, packed.bits)
-                arrays.update(zip(_part_names(name), packed[:2], strict=True))
+        return packed_one_by_one(program, weights, program.weights.__getitem__, lambda array: array)
+
+
+def packed_one_by_one(
+    program: Program, weights: str | None, read: Callable[[str], Array | Packed], keep: Callable[[Array], Array]
+) -> Program:
+    """The same for weights that do not fit in memory together. Those of `program` give only shapes and types.
+
+    `read` gives each weight once, maybe packed already. What `keep` makes of each array goes into the new Program.
+    """
+    weights = checked_weights(weights)
+    plans = _plans(program, BITS[weights]) if weights else {}
+    arrays: dict[str, Array] = {}
+    recipes: dict[str, _Recipe] = {}
+
+    def add(name: str, original: Array) -> None:
+        weight = read(name)
+        role: Role = "rows"
+        if not isinstance(weight, Packed) and name in plans and weight.shape == original.shape:
+            role, bits = plans[name]
+            weight = rounded(_as_matrix(weight, role), bits) or weight
+        if not isinstance(weight, Packed):
+            arrays[name] = keep(weight)
+            return
+        wanted = _matrix_shape(original.shape, role)
+        if weight.shape != wanted:
+            raise ProgramError(f"the weight {name} has the shape {list(weight.shape)}, and should have {list(wanted)}")
+        weight = weight.mapped(keep)
+        arrays.update(weight.arrays(name))
+        recipes[name] = _Recipe(original, role, weight)
+
+    for name, original in program.weights.items():
+        add(name, original)
     methods = {name: _unpacking(method, recipes) for name, method in program.methods.items()}
-    return Program(methods, arrays, program.state)
+    return dataclasses.replace(program, methods=methods, weights=arrays)
+
+
+def _plans(program: Program, bits: int) -> dict[str, tuple[Role, int]]:
+    """The role and the bits of each weight that is worth packing."""
+    uses = [list(_uses(method)) for method in program.methods.values()]
+    roles: dict[str, Role] = {}
+    for use in itertools.chain.from_iterable(uses):
+        if use.weight not in roles and _is_worth_packing(program.weights.get(use.weight), use.role):
+            roles[use.weight] = use.role
+    shapes = {name: _matrix_shape(program.weights[name].shape, role) for name, role in roles.items()}
+    sensitive = _vocabulary_scorers(uses, {name: rows for name, (rows, _) in shapes.items()})
+    # A router has a row for each expert. It is small, and an error in it picks another expert altogether.
+    router_rows = {len(program.weights[name]) for name, role in roles.items() if role == "experts"}
+    # The arrays of a packed weight are named after it.
+    taken = {name[: colon.start()] for name in program.weights for colon in re.finditer(":", name)}
+    return {
+        name: (role, bits if role in _INT4_ROLES and name not in sensitive and shapes[name][1] % GROUP == 0 else 8)
+        for name, role in roles.items()
+        if shapes[name][0] not in router_rows and name not in taken
+    }
 
 
 def _vocabulary_scorers(uses: list[list[_Use]], rows: Mapping[str, int]) -> set[str]:
@@ -105,10 +128,6 @@ def _vocabulary_scorers(uses: list[list[_Use]], rows: Mapping[str, int]) -> set[
     vocabularies = {rows.get(use.weight) for method in uses for use in method if use.is_lookup}
     products = ([use.weight for use in method if not use.is_lookup] for method in uses)
     return {names[-1] for names in products if names and rows.get(names[-1]) in vocabularies}
-
-
-def _part_names(name: str) -> tuple[str, str]:
-    return f"{name}:codes", f"{name}:scales"
 
 
 def _transposes(call: Call) -> bool | None:
@@ -156,83 +175,33 @@ def _uses(method: Method) -> Iterator[_Use]:
             picks[Ref(call.results[0])] = name
 
 
-def _as_matrix(weight: Array | None, role: Role) -> Array | None:
-    """One row for each output channel, if the weight is worth packing."""
+def _is_worth_packing(weight: Array | None, role: Role) -> bool:
     if weight is None or weight.dtype not in {FLOAT32, *HALVES} or weight.size == 0:
-        return None
+        return False
     if weight.ndim < 2 or (role != "filters" and weight.ndim != (3 if role == "experts" else 2)):
-        return None
-    rows = math.prod(weight.shape[:2]) if role == "experts" else len(weight)
-    matrix = weight.T if role == "columns" else weight.reshape(rows, -1)
-    return matrix if matrix.shape[1] >= _SHORTEST_ROW else None
+        return False
+    return _matrix_shape(weight.shape, role)[1] >= _SHORTEST_ROW
 
 
-def _pack(matrix: Array, bits: int) -> Packed | None:
-    """None if a value is not finite."""
-    step = math.ceil(_BLOCK_ELEMENTS / matrix.shape[1])
-
-    def pack_block(start: int) -> tuple[Array, Array] | None:
-        rows = np.ascontiguousarray(matrix[start : start + step], FLOAT32)
-        return (_int4_rows if bits == 4 else _int8_rows)(rows) if np.isfinite(rows).all() else None
-
-    results = parallel_map(pack_block, range(0, len(matrix), step))
-    blocks = [block for block in results if block is not None]
-    if len(blocks) < len(results):
-        return None
-    codes, scales = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
-    return Packed(codes, _narrowed(scales), bits)
+def _matrix_shape(shape: tuple[int, ...], role: Role) -> tuple[int, ...]:
+    """One row for each output channel."""
+    axes = 1 if role == "filters" else len(shape) - 1
+    return shape[::-1] if role == "columns" else (math.prod(shape[:axes]), math.prod(shape[axes:]))
 
 
-def _narrowed(scales: Array) -> Array:
-    """Halves, unless the weight is so large or so small that they would lose its scales."""
-    fits = np.finfo(FLOAT16).tiny <= np.abs(scales).max() <= np.finfo(FLOAT16).max
-    return scales.astype(FLOAT16) if fits else scales
-
-
-def _ratio(numerator: Array, denominator: Array) -> Array:
-    quotient: Array = np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator != 0)
-    return quotient
-
-
-def _int8_rows(rows: Array) -> tuple[Array, Array]:
-    """A row that does not divide into groups is one group."""
-    groups = rows.reshape(len(rows), 1 if rows.shape[1] % GROUP else rows.shape[1] // GROUP, -1)
-    scales = np.abs(groups).max(2, keepdims=True) / 127
-    codes = np.rint(_ratio(groups, scales)).clip(-127, 127) + 128
-    return codes.astype(UINT8).reshape(rows.shape), scales[..., 0]
-
-
-def _int4_rows(rows: Array) -> tuple[Array, Array]:
-    """Each group tries several roundings, fits a scale to each by least squares, and keeps the one of least error.
-
-    The codes run from -8 to 7, so a scale may be negative, to give the extra step to the side that needs it.
-    """
-    groups = np.ascontiguousarray(rows.reshape(-1, GROUP).T)  # numpy is quickest along the long axis.
-    low, high = groups.min(0), groups.max(0)
-    peak = np.where(-low > high, low, high)
-    unit = _ratio(groups, -peak)
-    best_gain, best_scale = np.zeros_like(peak), np.zeros_like(peak)
-    for reach in _INT4_REACHES:
-        steps = np.rint(unit * reach).clip(-8, 7)
-        agreement = np.einsum("ij,ij->j", steps, unit)
-        scale = _ratio(agreement, np.einsum("ij,ij->j", steps, steps))
-        gain = scale * agreement  # How far the squared error falls below the group's own sum of squares.
-        best_scale, best_gain = np.where(gain > best_gain, scale, best_scale), np.maximum(gain, best_gain)
-    codes = (np.rint(_ratio(unit, best_scale)).clip(-8, 7) + 8).astype(UINT8)
-    pairs = (codes[0::2] | codes[1::2] << 4).T
-    return pairs.reshape(len(rows), -1), (best_scale * -peak).reshape(len(rows), -1)
+def _as_matrix(weight: Array, role: Role) -> Array:
+    return weight.T if role == "columns" else weight.reshape(_matrix_shape(weight.shape, role))
 
 
 class _Recipe(NamedTuple):
     original: Array
     role: Role
-    bits: int
+    packed: Packed
 
     def write(self, name: str, builder: Builder) -> Ref:
         """Write the calls that give the weight back, in its own shape and type."""
         builder.label = name
-        weight = builder.call("devfw.dequantize.default", *map(WeightRef, _part_names(name)), self.bits)
-        weight = builder.call("aten.to.dtype", weight, self.original.dtype)
+        weight = builder.call("aten.to.dtype", self.packed.write(name, builder), self.original.dtype)
         if self.role == "columns":
             return builder.call("aten.permute.default", weight, (1, 0))
         return builder.call("aten.reshape.default", weight, self.original.shape) if self.original.ndim > 2 else weight

@@ -8,11 +8,10 @@ from typer.testing import CliRunner
 
 import devfw
 from devfw.cli import app
-from devfw.ir import ops
 from devfw.program.quantize import quantize
 
 # The error of a weight of normal values, as a share of its size, with a little room.
-ERRORS = {"int8": 0.006, "int4": 0.085}
+ERRORS = {"int8": 0.006, "int4": 0.075}
 
 
 class EveryKind(torch.nn.Module):
@@ -49,11 +48,10 @@ def round_trip(weight, weights):
     """The weight that a quantized linear layer multiplies by."""
     layer = torch.nn.Linear(*weight.shape[::-1], bias=False)
     layer.weight.data = torch.from_numpy(weight)
-    packed = devfw.export(layer, (torch.zeros(1, weight.shape[1]),), weights=weights).weights
-    if "weight" in packed:
-        return packed["weight"]
-    codes, scales = (ops.constant(packed[f"weight:{part}"]) for part in ("codes", "scales"))
-    return ops.dequantize(codes, scales, bits=int(weights[3:])).value
+    program = devfw.export(layer, (torch.eye(weight.shape[1]),), weights=weights)
+    if "weight" in program.weights:
+        return program.weights["weight"]
+    return devfw.compile(program, device="reference")(np.eye(weight.shape[1], dtype=np.float32)).T
 
 
 @pytest.mark.parametrize("weights", ERRORS)
@@ -71,6 +69,11 @@ def test_values_on_a_4_bit_grid_are_kept_exactly():
     np.testing.assert_array_equal(round_trip(weight, "int4"), weight)
 
 
+def test_int4_spends_no_codes_on_the_way_to_zero():
+    noise = np.random.default_rng(0).standard_normal((16, 256), np.float32)
+    assert error_of(round_trip(noise + 5, "int4") - 5, noise) < 1.1 * ERRORS["int4"]
+
+
 def test_a_weight_that_is_not_finite_is_left_alone():
     weight = np.full((4, 32), 0.3, np.float32)
     weight[1, 1] = -np.inf
@@ -79,7 +82,11 @@ def test_a_weight_that_is_not_finite_is_left_alone():
 
 def test_each_kind_of_weight_is_packed_along_the_axis_that_is_summed(program):
     packed = quantize(program, "int4").weights
-    shapes = {name.split(":")[0].split(".")[0]: array.shape for name, array in packed.items() if "codes" in name}
+    shapes = {
+        name.split(":")[0].split(".")[0]: array.shape
+        for name, array in packed.items()
+        if name.split(":")[1:] == ["codes"]
+    }
     tied = shapes.pop("table", None) or shapes.pop("head")
     assert tied == (200, 64)
     assert shapes == {
