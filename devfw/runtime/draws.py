@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from devfw.ir.dtypes import INT32, Array
-from devfw.lowering.aten.generator import KEYED, KEYS
+from devfw.lowering.aten.generator import KEYS, with_keys
 from devfw.lowering.table import RANDOM
-from devfw.program import Argument, Block, Call, walk
+from devfw.program import Block, Call, walk
 from devfw.program.builder import Builder
 from devfw.runtime.stages import Stage
 
@@ -36,16 +36,5 @@ def has_draws(calls: Sequence[Call]) -> bool:
 def keyed(stage: Stage, builder: Builder) -> Stage:
     """`stage` with a key as its last input, and with one more call before its own."""
     key, keys = builder.new_value(), builder.new_value()
-
-    def inside(argument: Argument) -> Argument:
-        if isinstance(argument, Block):
-            return dataclasses.replace(argument, calls=tuple(map(supplied, argument.calls)))
-        return argument
-
-    def supplied(call: Call) -> Call:
-        if call.op in RANDOM:
-            return dataclasses.replace(call, op=KEYED + call.op, args=(keys, *call.args))
-        return dataclasses.replace(call, args=tuple(map(inside, call.args)))
-
-    calls = [Call(KEYS, (key,), (keys.id,)), *map(supplied, stage.calls)]
+    calls = [Call(KEYS, (key,), (keys.id,)), *(with_keys(call, keys) for call in stage.calls)]
     return dataclasses.replace(stage, calls=calls, inputs=[*stage.inputs, key])

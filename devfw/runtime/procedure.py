@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from devfw.errors import Unsupported
-from devfw.ir import Node, ops
+from devfw.ir import Node
+from devfw.lowering import pairs
 from devfw.lowering.deferred import CHUNKS, Deferred
 from devfw.lowering.scope import Scope, host_reason, table_name
 from devfw.program import Block, Call, Method, Ref, StateRef, walk
@@ -169,7 +170,7 @@ class _Graph(Step):
         given.update({StateRef(name): first for name, first in program.state.items()})
         try:
             nodes = {
-                key: ops.placeholder(x.shape, x.dtype) if isinstance(x, np.ndarray | DeviceTensor) else x
+                key: pairs.placeholder(x.shape, x.dtype) if isinstance(x, np.ndarray | DeviceTensor) else x
                 for key, x in given.items()
             }
         except Unsupported:  # A type that only torch computes in.
@@ -177,7 +178,7 @@ class _Graph(Step):
         scope = Scope(program.weights, nodes)
         scope.lower(self.runner.stage.calls)
         outputs = map(scope.resolve, self._stage.outputs)
-        return [example(x.shape, x.dtype) if isinstance(x, Node) else x for x in outputs]
+        return [example(x.shape, x.dtype) if isinstance(x, Node | pairs.Complex) else x for x in outputs]
 
     def divide(self, deferred: Deferred) -> None:
         """Give way to the same calls with the deferred one rewritten."""

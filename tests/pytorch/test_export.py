@@ -219,7 +219,7 @@ FALLBACKS = {
     "custom op": (lambda x: halve(x + 1).relu(), "custom op"),
     "custom op in place": (doubled_in_place, "custom op"),
     "random": (lambda x: x + torch.poisson(x.abs()), "random numbers"),
-    "complex": (lambda x: (torch.fft.rfft(x + 1)[..., 1:] * 2j).abs().sum(0), "complex numbers"),
+    "complex": (lambda x: (torch.fft.rfft(x + 1)[..., 1:] * 2j).atan().abs().sum(0), "complex numbers"),
     "matrix inverse": (lambda x: torch.linalg.inv(x @ x.t() + torch.eye(3)) * 2, "no lowering"),
 }
 

@@ -121,7 +121,7 @@ class Filtering(torch.nn.Module):
         self.calls += 1
         y = self.linear(x)
         positive = y[y > 0] * self.calls
-        return positive.exp(), torch.fft.fft(y), x * y.max().item() + torch.poisson(torch.ones(3)), y
+        return positive.exp(), torch.fft.fft(y).atan(), x * y.max().item() + torch.poisson(torch.ones(3)), y
 
 
 def test_calls_that_only_torch_runs_split_the_method(device):

@@ -4,6 +4,7 @@ The hash is made of int32 ops, so it gives the same bits on every backend, and f
 the high half of a product, and Threefry over a hundred ops, which is several kernels. This takes about twenty.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -14,12 +15,13 @@ import ml_dtypes
 
 from devfw.ir import Node, dtypes, ops
 from devfw.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType
-from devfw.lowering.aten.common import Ints, iota, progression, require, select
+from devfw.lowering.aten.common import Ints, full_name, iota, progression, require, select
 from devfw.lowering.table import RANDOM, Lowering, lowers
+from devfw.program import Argument, Block, Call, Ref
 from devfw.sizes import now
 
 DRAWING = "random:"  # Before a name, it marks a call that does draw: dropout, for one, may not.
-KEYS = "devfw.keys"  # (key) -> a source of other keys, one for each draw in the graph
+KEYS = "devfw.keys"  # (key, the number of the first draw) -> a source of keys, one for each draw
 KEYED = "keyed:"  # Before a name in RANDOM, it takes such a source as its first argument.
 KEY_WORDS = 4
 
@@ -29,17 +31,16 @@ _LAST_SHIFT = 14
 
 
 @lowers(KEYS)
-def _keys(key: Node) -> Iterator[Node]:
+def _keys(key: Node, first: int = 0) -> Iterator[Node]:
     """They are counted out while lowering, so each copy of an unrolled loop has its own."""
-    return (key + ops.constant((0, 0, 0, number), INT32) for number in itertools.count())
+    return (key + ops.constant((0, 0, 0, number), INT32) for number in itertools.count(first))
 
 
 def draws(*names: str, only_marked: bool = False) -> Callable[[Lowering], Lowering]:
     """`aten` for a lowering that takes a `key`. With `only_marked`, a call of the plain name draws nothing."""
 
     def enter(function: Lowering) -> Lowering:
-        for short in names:
-            name = f"aten.{short}" if "." in short else f"aten.{short}.default"
+        for name in map(full_name, names):
             for entry in (DRAWING + name,) if only_marked else (DRAWING + name, name):
                 RANDOM.add(entry)
                 lowers(entry)(function)
@@ -51,6 +52,19 @@ def draws(*names: str, only_marked: bool = False) -> Callable[[Lowering], Loweri
 
 def _with_next_key(function: Callable[..., Any], keys: Iterator[Node], *args: Any) -> Any:
     return function(*args, key=next(keys))
+
+
+def with_keys(call: Call, keys: Ref) -> Call:
+    """`call`, with each draw in it taking a key from the source `keys`."""
+
+    def inside(argument: Argument) -> Argument:
+        if isinstance(argument, Block):
+            return Block(tuple(with_keys(inner, keys) for inner in argument.calls), argument.results)
+        return argument
+
+    if call.op in RANDOM:
+        return dataclasses.replace(call, op=KEYED + call.op, args=(keys, *call.args))
+    return dataclasses.replace(call, args=tuple(map(inside, call.args)))
 
 
 def _folded(x: Node, shift: int) -> Node:
