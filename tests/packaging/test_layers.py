@@ -21,7 +21,7 @@ LAYERS = [
     ["lowering", "kit"],
     ["frontends"],
     ["runtime"],
-    ["pytorch", "testing"],
+    ["pytorch", "onnx", "testing"],
     ["language"],
     ["cli"],
     ["__main__"],
