@@ -8,7 +8,7 @@ import typer
 
 from devfw.errors import InputError
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A .pte, .pt2 or .dfw file.", readable=False)]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A .pte, .pt2, .onnx or .dfw file.", readable=False)]
 DataPaths = Annotated[
     list[Path] | None,
     typer.Option("--data", metavar="FILE", readable=False, help="A .ptd file with a .pte's weights. May be repeated."),
@@ -26,7 +26,8 @@ InputPaths = Annotated[
         "--input",
         metavar="FILE...",
         readable=False,
-        help="An .npz of arrays named as the inputs or in0, in1..., or an .npy for each input. By default, random.",
+        help="An .npz of arrays named as the inputs or in0, in1..., or an .npy or a picture for each input. "
+        "By default, random.",
     ),
 ]
 MoreInputPaths = Annotated[list[Path] | None, typer.Argument(metavar="", hidden=True, readable=False)]

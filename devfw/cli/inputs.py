@@ -1,4 +1,4 @@
-"""A method's inputs on the command line: from numpy's files, or at random."""
+"""A method's inputs on the command line: from numpy's files, from pictures, or at random."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from devfw.cli.pictures import Preparation, as_input, open_picture
 from devfw.errors import InputError
 from devfw.ir import dtypes
 from devfw.ir.dtypes import BFLOAT16, FLOATS, Array
 from devfw.program import Method, Program, Spec, Tree
 from devfw.runtime.signature import example_shape
-from devfw.support.wording import cause, counted, suggestion
+from devfw.support.wording import cause, counted, printable, suggestion
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 
@@ -64,20 +65,20 @@ def random_inputs(method: Method) -> list[Any]:
     return [draw(spec) for spec in method.inputs]
 
 
-def inputs_from_files(method: Method, paths: Sequence[Path]) -> list[Array]:
-    """An .npz gives arrays by name, and each .npy gives the first input that is left. Other arrays are passed over."""
+def inputs_from_files(method: Method, paths: Sequence[Path], preparation: Preparation | None = None) -> list[Array]:
+    """An .npz gives arrays by name, and any other file the first input that is left. Other arrays are passed over."""
     named: dict[str, Array] = {}
-    unnamed: list[Array] = []
+    unnamed: list[tuple[Path, Any]] = []
     aliases = _aliases(method)
     others: list[str] = []
     for path in paths:
         content = _load(path, aliases, others)
-        if isinstance(content, np.ndarray):
-            unnamed.append(content)
-        else:
+        if isinstance(content, dict):
             for key, array in content.items():
                 if named.setdefault(aliases[key], array) is not array:
                     raise InputError(f"{path}: the input {aliases[key]!r} is given twice")
+        else:
+            unnamed.append((path, content))
     left = [spec.name for spec in method.inputs if spec.name not in named]
     takes = f"{method.name} takes {counted(len(method.inputs), 'input')} ({', '.join(s.name for s in method.inputs)})"
     if len(unnamed) > len(left):
@@ -85,7 +86,11 @@ def inputs_from_files(method: Method, paths: Sequence[Path]) -> list[Array]:
     if missing := left[len(unnamed) :]:
         unused = f" The files' other arrays are named {', '.join(others)}." if others else ""
         raise InputError(f"{takes}, and no array was given for {', '.join(missing)}.{unused}")
-    named.update(zip(left, unnamed, strict=True))
+    for spec, (path, content) in zip([one for one in method.inputs if one.name in left], unnamed, strict=True):
+        if not isinstance(content, np.ndarray):
+            content, steps = as_input(content, spec, preparation or Preparation())
+            print(printable(f"{spec.name} is the picture {path}: {steps}."))
+        named[spec.name] = content
     return [_converted(spec, named[spec.name]) for spec in method.inputs]
 
 
@@ -101,20 +106,26 @@ def _is_numbered(name: str) -> bool:
     return name.startswith("in") and name[2:].isdigit()
 
 
-def _load(path: Path, wanted: dict[str, str], others: list[str]) -> Array | dict[str, Array]:
+def _load(path: Path, wanted: dict[str, str], others: list[str]) -> Any:
+    """An array, arrays by name, or a picture."""
     try:
         with path.open("rb") as file:
-            if not file.read(len(_NPY)).startswith((_NPY, _ZIP)):
-                raise ValueError("it is neither. Make one with numpy.save or numpy.savez")
-            file.seek(0)
-            content = np.load(file, allow_pickle=False)
-            if isinstance(content, np.ndarray):
-                return content
-            others += [key for key in content if key not in wanted]
-            return {key: np.asarray(content[key]) for key in content if key in wanted}
+            if file.read(len(_NPY)).startswith((_NPY, _ZIP)):
+                file.seek(0)
+                content = np.load(file, allow_pickle=False)
+                if isinstance(content, np.ndarray):
+                    return content
+                others += [key for key in content if key not in wanted]
+                return {key: np.asarray(content[key]) for key in content if key in wanted}
     except Exception as error:  # numpy, zipfile, zlib and tokenize each have their own for a damaged file.
         reason = getattr(error, "strerror", None) or (error if isinstance(error, ValueError) else cause(error))
         raise InputError(f"cannot read {path} as an .npy or .npz file: {reason}") from error
+    if (picture := open_picture(path)) is None:
+        raise InputError(
+            f"cannot read {path} as an .npy or .npz file: it is neither, and no picture. "
+            "Make one with numpy.save or numpy.savez"
+        )
+    return picture
 
 
 def _converted(spec: Spec, array: Array) -> Array:

@@ -13,6 +13,7 @@ def loose(name: str, guess: int) -> Dim:
     return Dim(name, guess, _NO_LEAST)
 
 
+UNNAMED = "?"
 ANY_SHAPE = (loose("...", 1),)  # Of a tensor whose rank is open too.
 
 
