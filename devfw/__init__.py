@@ -67,7 +67,7 @@ sys.meta_path.append(moved.Importer())
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if f"devfw.{name}" in moved.HOMES:
+        if name == "onnx" or f"devfw.{name}" in moved.HOMES:
             return importlib.import_module(f"devfw.{name}")
         # The runtime brings in pydantic and every lowering, which a script that only lists devices need not wait for.
         if name not in __all__:

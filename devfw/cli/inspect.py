@@ -68,7 +68,7 @@ def _constants(tree: Tree) -> Iterator[object]:
 
 
 def _port(spec: Spec) -> dict[str, Any]:
-    shape = [{"name": s.name, "min": s.min, "max": s.max} if isinstance(s, Dim) else s for s in spec.shape]
+    shape = [{"name": s.name, "min": max(s.min, 0), "max": s.max} if isinstance(s, Dim) else s for s in spec.shape]
     return {"name": spec.name, "dtype": spec.dtype.name, "shape": shape, "device": spec.device, "scalar": spec.scalar}
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from devfw.errors import InputError, ProgramError, Unsupported
+from devfw.frontends.onnx import read_onnx
 from devfw.frontends.pt2 import check_archive, read_pt2
 from devfw.frontends.pte import container
 from devfw.frontends.pte.reader import read_pte
@@ -38,14 +39,16 @@ READERS = (
     Reader(".pte", 4, container.IDENTIFIER, read_pte, takes_data=True),
     Reader(".dfw", 4, dfw.IDENTIFIER, lambda path, content, data: dfw.read(content)),
     Reader(".pt2", 0, b"PK", lambda path, content, data: read_pt2(path), runs_code=True),
+    # ONNX has no mark. This is the tag of the field that its writers put first, so the other formats come before it.
+    Reader(".onnx", 0, b"\x08", lambda path, content, data: read_onnx(path, content)),
 )
 _OTHER_FORMATS = {
-    ".onnx": "an ONNX model",
+    ".ort": "in ONNX Runtime's own format. Use the .onnx file that it was made from",
     ".safetensors": "a file of weights with no program",
     ".gguf": "a GGUF model",
     ".tflite": "a TensorFlow Lite model",
 }
-_WHAT_TO_GIVE = "devfw reads .pte, .pt2 and .dfw files"
+_WHAT_TO_GIVE = "devfw reads .pte, .pt2, .onnx and .dfw files"
 
 
 def read_program(path: PathName, data: PathName | Sequence[PathName] | None = None, *, trusted: bool = True) -> Program:
@@ -63,7 +66,7 @@ def read_program(path: PathName, data: PathName | Sequence[PathName] | None = No
 def _read(path: Path, data_paths: Sequence[Path], trusted: bool) -> Program:
     content = open_file(path)
     reader = next((reader for reader in READERS if reader.recognizes(content)), None)
-    if reader is None:
+    if reader is None or (reader.suffix == ".onnx" and path.suffix.lower() in _OTHER_FORMATS):
         raise _refusal(path, content)
     if reader.runs_code:
         _allow_code(path, trusted)
@@ -110,4 +113,6 @@ def _refusal(path: Path, content: memoryview) -> ProgramError | Unsupported:
 def _describe(path: Path, content: memoryview) -> str:
     if bytes(content[:64]).lstrip().lower().startswith((b"<!doctype", b"<html")):
         return "a web page, not a program: a download went wrong"
+    if path.suffix.lower() == ".onnx":
+        return "damaged, or no ONNX model"
     return _OTHER_FORMATS.get(path.suffix.lower(), "not a program in a known format")

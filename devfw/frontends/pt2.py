@@ -21,7 +21,7 @@ def check_archive(path: Path) -> None:
         raise ProgramError(f"it is a zip archive that is damaged or cut short (truncated): {error}") from error
     if not names & {"archive_format", "serialized_exported_program.json"}:
         kind = "a checkpoint from torch.save or torch.jit" if "data.pkl" in names else "a zip archive"
-        raise ProgramError(f"it is {kind}, not an exported program. devfw reads .pte, .pt2 and .dfw files")
+        raise ProgramError(f"it is {kind}, not an exported program. devfw reads .pte, .pt2, .onnx and .dfw files")
 
 
 def read_pt2(path: Path) -> Program:

@@ -83,7 +83,7 @@ def load(
     weights: str | None = None,
     trusted: bool = True,
 ) -> Model:
-    """Read a `.pte`, `.pt2` or `.dfw` file and `compile` it. `data` names the `.ptd` files of a `.pte`.
+    """Read a `.pte`, `.pt2`, `.onnx` or `.dfw` file and `compile` it. `data` names the `.ptd` files of a `.pte`.
 
     Unless `trusted`, a file that could run code is refused.
     """
