@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -9,14 +10,17 @@ from typing import Any
 
 from devfw.errors import InputError, ProgramError, Unsupported
 from devfw.ir import Node, ops
-from devfw.ir.dtypes import Array, DType
+from devfw.ir.dtypes import INT32, Array, DType
+from devfw.lowering.aten.generator import KEY_WORDS, with_keys
 from devfw.lowering.deferred import Deferred
+from devfw.lowering.pairs import Complex
 from devfw.lowering.scope import Scope
 from devfw.program import Argument, Call, Ref, StateRef, WeightRef, builder, walk
 from devfw.program.binary import array_view
 from devfw.program.limits import MAX_CALLS
 
 _HASH = re.compile(r"[0-9a-f]{64}$")
+_KEYS = Ref(-1)  # For random calls, whose true keys come with each run.
 
 
 class _DependsOnData(Unsupported):
@@ -57,7 +61,7 @@ class Builder(builder.Builder):
         self.has_sizes_from_data = False
         self._unknown: set[Argument] = set()  # The Python numbers that only a run can tell.
         self._weights = weights
-        self._scope = Scope(weights.arrays, {})
+        self._scope = Scope(weights.arrays, {_KEYS: itertools.repeat(ops.placeholder((KEY_WORDS,), INT32))})
 
     def start(self, label: str) -> None:
         """Begin an instruction or a delegate's node, which `label` names in calls and errors."""
@@ -65,7 +69,7 @@ class Builder(builder.Builder):
         if self._steps > MAX_CALLS:
             raise ProgramError(f"a method is over the limit of {MAX_CALLS:,} calls")
 
-    def input(self, example: Node | float) -> Ref:
+    def input(self, example: Node | Complex | float) -> Ref:
         ref = self.new_value()
         self._scope.values[ref] = example
         return ref
@@ -83,7 +87,7 @@ class Builder(builder.Builder):
 
     def append(self, call: Call) -> None:
         try:
-            self._scope.lower([call])
+            self._scope.lower([with_keys(call, _KEYS)])
         except Deferred:
             raise _DependsOnData(f"devfw cannot run {call.op} ({call.label}) where the data decides a size") from None
         except (InputError, ProgramError) as error:
@@ -95,7 +99,7 @@ class Builder(builder.Builder):
         results = tuple(self.new_value() for _ in examples)
         self.calls.append(Call(op, args, tuple(result.id for result in results), self.label))
         self._scope.values.update(zip(results, examples, strict=True))
-        self._unknown.update(result for result in results if not isinstance(self.example(result), Node))
+        self._unknown.update(result for result in results if not isinstance(self.example(result), Node | Complex))
         self.has_sizes_from_data = True
         return results
 
@@ -121,8 +125,8 @@ class Builder(builder.Builder):
         """What `value` is for the largest inputs: a node, a number, or a tuple of them."""
         return self._scope.resolve(value)
 
-    def node(self, value: Argument) -> Node:
-        if not isinstance(node := self.example(value), Node):
+    def node(self, value: Argument) -> Node | Complex:
+        if not isinstance(node := self.example(value), Node | Complex):
             raise ProgramError(f"the file is damaged: {self.label or 'a method'} lacks a tensor that it needs")
         return node
 

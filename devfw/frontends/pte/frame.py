@@ -10,7 +10,8 @@ from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.container import Container
 from devfw.frontends.pte.memory import Memory, State
 from devfw.frontends.pte.values import Indices, Tensor, Value
-from devfw.ir import Node, ops
+from devfw.ir import Node
+from devfw.lowering import pairs
 from devfw.program import Argument
 from devfw.program.binary import item
 
@@ -37,10 +38,10 @@ class Frame:
             raise ProgramError(f"the file is damaged: {self._builder.label} needs value {index} to be a tensor")
         return value
 
-    def largest(self, index: int) -> Node:
+    def largest(self, index: int) -> Node | pairs.Complex:
         """An example of a tensor, as the file declares it."""
         tensor = self.tensor(index)
-        return ops.placeholder(tensor.sizes, tensor.dtype)
+        return pairs.placeholder(tensor.sizes, tensor.dtype)
 
     def read(self, index: int, *, listed: bool = False) -> Argument:
         value = self.declared(index)

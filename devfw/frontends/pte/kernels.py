@@ -8,6 +8,7 @@ from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.values import scalar_type
 from devfw.ir import Node
 from devfw.ir.dtypes import DType
+from devfw.lowering.pairs import Complex
 from devfw.lowering.table import TABLE
 from devfw.program import Argument
 
@@ -35,6 +36,8 @@ _FACTORIES = {
     "aten.full_like.default": (2, True),
     "aten.ones.default": (1, False),
     "aten.ones_like.default": (1, True),
+    "aten.rand.default": (1, False),
+    "aten.randn.default": (1, False),
     "aten.scalar_tensor.default": (1, False),
     "aten.zeros.default": (1, False),
     "aten.zeros_like.default": (1, True),
@@ -89,7 +92,7 @@ def is_known(op: str) -> bool:
 
 
 def lift(
-    builder: Builder, op: str, args: Sequence[Argument], types: Sequence[DType], largest: Sequence[Node] = ()
+    builder: Builder, op: str, args: Sequence[Argument], types: Sequence[DType], largest: Sequence[Node | Complex] = ()
 ) -> Sequence[Argument]:
     """Call the functional overload `op` on the arguments as a file has them. `types` are those of its results.
 

@@ -15,7 +15,8 @@ from devfw.frontends.pte.memory import State
 from devfw.frontends.pte.values import Indices, Tensor, Value, read_values
 from devfw.frontends.pte.vulkan import VulkanGraph
 from devfw.frontends.pte.xnnpack import XnnpackGraph
-from devfw.ir import Node, dtypes, ops
+from devfw.ir import Node, dtypes
+from devfw.lowering import pairs
 from devfw.lowering.deferred import ITEM
 from devfw.program import Argument, Block, Dim, Method, Ref, Spec, Tree, walk
 from devfw.program.binary import Table, item
@@ -109,7 +110,7 @@ class _Lifter:
             children[name] = Tree("leaf")
             if isinstance(value, Tensor):
                 specs.append(_tensor_spec(name, value))
-                self._frame.memory.write(value, self._builder.input(ops.placeholder(value.sizes, value.dtype)))
+                self._frame.memory.write(value, self._builder.input(pairs.placeholder(value.sizes, value.dtype)))
             elif isinstance(value, int | float) and index in used:
                 specs.append(Spec(name, _SCALAR_TYPES[type(value)], (), scalar=True))
                 self._frame.write(index, self._builder.input(value))
@@ -124,7 +125,7 @@ class _Lifter:
             example = self._builder.example(result)
             if isinstance(declared, Tensor):
                 specs.append(_tensor_spec(name, declared))
-            elif isinstance(example, Node):
+            elif isinstance(example, Node | pairs.Complex):
                 specs.append(Spec(name, example.dtype, ()))
             elif isinstance(result, Ref) and type(example) in _SCALAR_TYPES:
                 specs.append(Spec(name, _SCALAR_TYPES[type(example)], (), scalar=True))

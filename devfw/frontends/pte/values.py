@@ -19,13 +19,13 @@ _SCALAR_TYPES = {
     5: dtypes.FLOAT16,
     6: dtypes.FLOAT32,
     7: dtypes.FLOAT64,
+    9: np.dtype(np.complex64),
+    10: np.dtype(np.complex128),
     11: dtypes.BOOL,
     15: dtypes.BFLOAT16,
 }
 _OTHER_TYPES = {
     8: "complex32",
-    9: "complex64",
-    10: "complex128",
     12: "qint8",
     13: "quint8",
     14: "qint32",
