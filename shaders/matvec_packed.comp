@@ -31,8 +31,7 @@ const uint ROW_PITCH = UNROLL * LANES * PITCH;
 shared uvec4 tile[ROWS * ROW_PITCH];
 shared vec4 eight_summaries[ROWS * ROW_EIGHTS];  // The largest magnitude, the sum, and the raw row's sum of squares.
 
-#define BIAS float(1u << (CODE_BITS - 1))
-// `multiply_part` reads the first, and leaves in the second each column's sum of x times the signed codes.
+// `multiply_part` reads the first, and leaves in the second each column's sum of x times the codes less their bias.
 vec4 summaries[ROWS], products[ROWS];
 
 uint four_codes(const uvec4 chunk, const uvec2 high, const uint four) {

@@ -173,8 +173,10 @@ def _dequantize(node: Node, codes: Array, scales: Array, *rest: Array) -> Any:
         shifts = np.arange(0, 8, bits - 4, dtype=codes.dtype).reshape(-1, 1, 2)
         high = extras["high"].reshape(-1, 1, 4, 1) >> shifts & 2 ** (bits - 4) - 1
         codes = codes | high.reshape(codes.shape) << 4
-    groups = (codes.reshape(*scales.shape, -1).astype(node.dtype) - 2 ** (bits - 1)) * _wide(scales)[..., None]
-    return (groups + _wide(extras["offsets"])[..., None] if "offsets" in extras else groups).reshape(node.shape)
+    groups, scales = codes.reshape(*scales.shape, -1).astype(node.dtype), _wide(scales)[..., None]
+    if "offsets" in extras:
+        return (groups * scales + _wide(extras["offsets"])[..., None]).reshape(node.shape)
+    return ((groups - 2 ** (bits - 1)) * scales).reshape(node.shape)
 
 
 _OTHERS: dict[str, Any] = {

@@ -38,6 +38,11 @@ class Quantized(NamedTuple):
         return self.depth // self.scales.shape[1]
 
     @property
+    def bias(self) -> int:
+        """What is taken from each code before it is scaled."""
+        return 1 << self.bits - 1 if self.offsets is None else 0
+
+    @property
     def block(self) -> int | None:
         """How many groups share a step, if the scales and any offsets are each 8-bit codes times such a step."""
         inner = [Quantized.of(part) for part in (self.scales, self.offsets) if part is not None]
@@ -68,14 +73,14 @@ class Quantized(NamedTuple):
         def by_group(part: Node) -> Node:
             return ops.reshape(ops.cast(pick(part), FLOAT32), (indices.size, -1, 1))
 
-        steps = ops.reshape(ops.cast(codes - 2 ** (self.bits - 1), FLOAT32), (indices.size, -1, self.group))
+        steps = ops.reshape(ops.cast(codes - self.bias, FLOAT32), (indices.size, -1, self.group))
         values = steps * by_group(self.scales)
         return ops.reshape(values if self.offsets is None else values + by_group(self.offsets), (indices.size, -1))
 
 
 def _fields(bytes_: Node, shape: Sequence[int], width: int, arrangement: Sequence[int]) -> Node:
     shifts = ops.constant(np.arange(0, 8, width).reshape(arrangement), INT32)
-    return ops.pointwise("shr", ops.reshape(bytes_, shape), shifts) & (2**width - 1)
+    return ops.pointwise("shr", ops.reshape(bytes_, shape), shifts) & (1 << width) - 1
 
 
 def _form(part: Node | None) -> Hashable:

@@ -54,22 +54,23 @@ def _int4_rows(rows: Array) -> Packed:
     count = rows.shape[1] // GROUP
     block = next(size for size in range(min(_SHORTEST_BLOCK, count), count + 1) if count % size == 0)
     (scales, scale), (offsets, offset) = (_in_bytes(x.reshape(len(rows), -1, block)) for x in _best_grids(groups))
-    codes = (np.rint(_ratio(groups - offset, scale)).clip(-8, 7) + 8).astype(UINT8)
+    codes = np.rint(_ratio(groups - offset, scale)).clip(0, 15).astype(UINT8)
     return Packed((codes[0::2] | codes[1::2] << 4).T.reshape(len(rows), -1), scales, 4, offsets)
 
 
 def _best_grids(groups: Array) -> tuple[Array, Array]:
     """Each group tries several roundings, fits a scale and an offset to each by least squares, and keeps the best."""
     low, high, mean = groups.min(0), groups.max(0), groups.mean(0)
-    span, peak = high - low, np.where(-low > high, low, high)
+    span = high - low
     unit = _ratio(groups - mean, span)  # Near 1 whatever the weight's size, so that no square overflows.
     middle, zero = _ratio((low + high) / 2 - mean, span), _ratio(-mean, span)
-    grids = [(np.full_like(span, reach), -0.5 - middle * reach) for reach in _INT4_REACHES]
+    grids = [(np.full_like(span, reach), 7.5 - middle * reach) for reach in _INT4_REACHES]
     # A weight that has been through 4 bits without offsets keeps its values.
-    grids.append((about_zero := _ratio(8 * span, -peak), -zero * about_zero))
+    slope = _ratio(8 * span, np.maximum(-low, high))
+    grids.append((slope, np.where(-low > high, np.float32(8), np.float32(7)) - zero * slope))
     best_gain, best_scale, best_centre = (np.zeros_like(span) for _ in range(3))
     for slope, shift in grids:
-        steps = np.rint(unit * slope + shift).clip(-8, 7)
+        steps = np.rint(unit * slope + shift).clip(0, 15)
         centre, agreement = steps.mean(0), np.einsum("ij,ij->j", steps, unit)
         scale = _ratio(agreement, np.einsum("ij,ij->j", steps, steps) - GROUP * centre * centre)
         is_better = (gain := scale * agreement) > best_gain  # The gain is how far the squared error falls.

@@ -8,7 +8,8 @@ float stage_eight(const uint at, const vec4 first, const vec4 second, const vec4
 
 // Rows are the inner loop, or a compiler would keep a whole chunk's floats for the next row.
 void multiply_part(const uint start, const uint part, const uvec4 chunks[4], const uvec2 highs[4]) {
-    [[unroll]] for (uint row = 0; row < ROWS; ++row) products[row] = vec4(summaries[row].y * -BIAS);
+    [[unroll]] for (uint row = 0; row < ROWS; ++row)
+        products[row] = vec4(BIAS == 0 ? 0.0 : summaries[row].y * -float(BIAS));
     [[unroll]] for (uint done = 0; done < PART / 4; ++done) {
         const uint four = part * PART / 4 + done;
         vec4 x[ROWS];

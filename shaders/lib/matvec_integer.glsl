@@ -48,6 +48,7 @@ void multiply_part(const uint start, const uint part, const uvec4 chunks[4], con
         vec4 steps = vec4((top << 8) + middle);
         if (DIGITS == 3) steps = fma(steps, vec4(256.0), vec4(bottom));
         const vec4 step = vec4(summaries[row].x);
-        products[row] = CODE_BITS == 8 ? steps * step : fma(steps, step, vec4(summaries[row].y * -BIAS));
+        const int rest = (CODE_BITS == 8 ? 128 : 0) - int(BIAS);  // Bytes were multiplied as signed ones.
+        products[row] = rest == 0 ? steps * step : fma(steps, step, vec4(summaries[row].y * float(rest)));
     }
 }

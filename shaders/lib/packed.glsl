@@ -9,7 +9,7 @@ layout(constant_id = 51) const uint SCALES = SINGLES;
 layout(constant_id = 52) const uint OFFSETS = ABSENT;
 layout(constant_id = 53) const uint GROUP = 32;
 layout(constant_id = 54) const uint BLOCK = 1;
-const uint HIGH_BITS = CODE_BITS % 4;
+const uint HIGH_BITS = CODE_BITS % 4, MIDDLE = (1u << CODE_BITS) / 2, BIAS = OFFSETS == ABSENT ? MIDDLE : 0;
 
 ADDRESS(codes)
 ADDRESS(high_bits)
@@ -84,13 +84,14 @@ uvec4 unpack_run(const Run run, const uint column, const uint k, const uint coun
         second = unpack_codes(CODE_BITS == 4 ? word >> 16 : run.words.y, CODE_BITS);
     } else {
         const uint high = run.words.y >> (skipped + k / 8 * 2 * HIGH_BITS % 8);
-        const uint to_bytes = (128u - (8u << HIGH_BITS)) * 0x01010101u;
+        const uint to_bytes = (128u - MIDDLE) * 0x01010101u;
         const vec4 even = unpack_codes(spread_codes(word, high, 0) + to_bytes, 8);
         const vec4 odd = unpack_codes(spread_codes(word, high, 1) + to_bytes, 8);
         first = vec4(even.x, odd.x, even.y, odd.y);
         second = vec4(even.z, odd.z, even.w, odd.w);
     }
-    const float scale = unpack_one(SCALES, run.scale, column), offset = unpack_one(OFFSETS, run.offset, column);
+    const float scale = unpack_one(SCALES, run.scale, column);
+    const float offset = fma(float(MIDDLE), scale, unpack_one(OFFSETS, run.offset, column));  // Of centred codes.
     first = OFFSETS == ABSENT ? first * scale : fma(first, vec4(scale), vec4(offset));
     if (count == 4) return floatBitsToUint(first);
     second = OFFSETS == ABSENT ? second * scale : fma(second, vec4(scale), vec4(offset));

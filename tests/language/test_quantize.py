@@ -66,6 +66,7 @@ def test_the_error_of_a_weight(weights, size):
 
 def test_values_on_a_4_bit_grid_are_kept_exactly():
     weight = np.float32(np.arange(4 * 64).reshape(4, 64) % 16 - 8) * np.float32([[1], [-1], [0.25], [3]])
+    weight[0, :32] *= -1
     np.testing.assert_array_equal(round_trip(weight, "int4"), weight)
 
 

@@ -116,9 +116,9 @@ def attention(
 def dequantize(codes: Node, scales: Node, *, bits: int, offsets: Node | None = None, high: Node | None = None) -> Node:
     """The float32 [N, K] weight that constants hold packed. It is a constant, so no backend meets this op.
 
-    A value is `(code - 2 ** (bits - 1)) * scale + offset`. `scales` and `offsets` are floats [N, K / group], and may be
-    packed weights themselves. `codes` is uint8, with a byte for each code of 8 bits. Of a code of 4, 5 or 6 bits it has
-    the low four, with the even k in the low half of a byte.
+    A value is `(code - 2 ** (bits - 1)) * scale`, or with `offsets` it is `code * scale + offset`. Scales and offsets
+    are floats [N, K / group], and may be packed weights themselves. `codes` is uint8, with a byte for each code of 8
+    bits. Of a code of 4, 5 or 6 bits it has the low four, with the even k in the low half of a byte.
 
     `high` is uint8 [N, K * (bits - 4) / 8], and has the rest of 5 or 6 bits. Four bytes of it go with a run of 32 or 16
     values. Byte `b` has, from its lowest bit up, the fields of the values 2b, 2b + 1, 2b + 8, 2b + 9 and so on. So a

@@ -92,10 +92,8 @@ def _packed_weight(
     )
     codes = ops.cast(ops.reshape(x, (x.shape[0], -1)), INT32)
     bits = 4 if bits <= 4 and codes.shape[1] % 2 == 0 else 8
-    if x.dtype == INT8:
-        codes, offsets = codes + 2 ** (bits - 1), None if zero_point is None else -zeros * scales
-    else:
-        offsets = (2 ** (bits - 1) - zeros) * scales
+    bias = 2 ** (bits - 1) if x.dtype == INT8 else 0
+    codes, offsets = codes + bias, None if bias and zero_point is None else -(zeros + bias) * scales
     if bits == 4:
         even, odd = (ops.strided_slice(codes, 1, start, codes.shape[1] // 2, 2) for start in (0, 1))
         codes = even + odd * 16

@@ -53,7 +53,9 @@ def linear_int4_offset_groups(x: Node, codes: Node, group: int, parameters: Node
     scales, offsets = (ops.permute(select(parameters, 2, part), (1, 0)) for part in (0, 1))
     wide = ops.cast(codes, INT32)
     low_first = ops.cast(ops.pointwise("shr", wide, 4) & 15 | (wide & 15) * 16, UINT8)
-    return _linear(x, ops.dequantize(low_first, scales, bits=4, offsets=offsets), None)
+    return _linear(
+        x, ops.dequantize(low_first, scales, bits=4, offsets=ops.widen(offsets) - 8 * ops.widen(scales)), None
+    )
 
 
 @lowers("et_vk.linear_q4gsw.default")

@@ -53,12 +53,13 @@ class Codes:
 
     @property
     def zero(self) -> int:
-        return 0 if self.bits == 8 else 1 << self.bits - 1
+        bias = 0 if len(self.numbers) > 1 else 1 << self.bits - 1
+        return bias - 128 if self.bits == 8 else bias  # Bytes are kept signed.
 
     @property
     def needs_sums(self) -> bool:
         """Whether a product takes the sum of the left operand over each part."""
-        return self.zero != 0 or len(self.numbers) > 1
+        return self.bits < 8 or len(self.numbers) > 1
 
     @property
     def chunk_bytes(self) -> int:
@@ -88,9 +89,9 @@ class Codes:
             return panels.view(UINT8).reshape(len(panels), chunks, count // chunks, -1)
 
         numbers = _numbers_of(source)
-        inner = [packed for x in numbers if source.block and (packed := Quantized.of(x))]
-        steps = [dtypes.convert(value_of(packed.scales), FLOAT32) for packed in inner]
-        fields = [_signed(packed.codes) for packed in inner] or list(map(value_of, numbers))
+        inner = [coded for x in numbers if source.block and (coded := Quantized.of(x))]
+        steps = [dtypes.convert(value_of(coded.scales), FLOAT32) for coded in inner]
+        fields = [_signed(coded.codes) for coded in inner] or list(map(value_of, numbers))
         pieces = [spread(array, chunks * self.parts) for array in (*fields, *self._units(source))]
         packed = empty((len(pieces[0]), chunks, self.chunk_bytes), UINT8)
         if steps:
@@ -105,7 +106,8 @@ class Codes:
         if source.bits == 8:
             return [_signed(source.codes)]
         codes = value_of(source.codes)
-        return [np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1).view(INT8) - np.int8(8)]
+        values = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1).view(INT8)
+        return [values + np.int8(self.zero - source.bias)]
 
     def part_of(self, chunk: Pointer, number: Index) -> Pointer:
         return chunk + self._steps_bytes + number * self._part_bytes

@@ -29,7 +29,8 @@ def expander(form: Format) -> jit.Routine:
                 for ahead, weight in enumerate(form.decode(part, k, vector)):
                     if isinstance(form, Codes):
                         scale, *offset = numbers[vector]
-                        weight = weight.multiply_add(form.factors[ahead], -form.zero) if form.zero else weight
+                        if form.needs_sums:
+                            weight = weight.multiply_add(form.factors[ahead], -form.zero)
                         weight = weight.multiply_add(scale, *offset) if offset else weight * scale
                     (target + k * width + (ahead * width + vector * lanes)).store(weight)
     return jit.load(code)
@@ -91,7 +92,7 @@ class _Multiplier:
                 home = self._left + number * form.part + k
                 values = home.load(lanes)
                 total.value += values
-                if form.zero:
+                if form.bits < 8:
                     home.store(values * code.vector(form.factors, form.dtype))
             (self._part_sums + number).store(total.value.sum())
 

@@ -47,4 +47,7 @@ def one_by_one(weight: Quantized) -> Expr:
     codes = Codes("constant", weight.codes.dtype, weight.codes.size, weight.codes, weight.bits)
     steps = Expr("load", FLOAT32, place=Place(codes, Layout.contiguous(weight.scales.size * weight.group)))
     values = Expr("mul", FLOAT32, (steps, by_code(weight.scales)))
-    return values if weight.offsets is None else Expr("add", FLOAT32, (values, by_code(weight.offsets)))
+    if weight.offsets is None:
+        return values
+    middles = ops.cast(weight.offsets, FLOAT32) + ops.cast(weight.scales, FLOAT32) * (1 << weight.bits - 1)
+    return Expr("add", FLOAT32, (values, by_code(middles)))
