@@ -9,6 +9,7 @@ from devfw.ir import dtypes
 
 IDENTIFIER = b"DFWP"
 VERSION = 2  # The newest that can be read. A file gets the oldest that can hold it.
+LANGUAGE_MARK = "language:description"  # The weight that only a language model has.
 ALIGNMENT = 64
 TRAILER = struct.Struct("<QQI4s")  # The FlatBuffer's length, the file's, the FlatBuffer's CRC-32, the identifier.
 

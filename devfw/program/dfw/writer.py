@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import pathlib
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import BinaryIO, TypeAlias
 
 import flatbuffers
@@ -28,32 +29,78 @@ from devfw.program.data import (
     WeightRef,
 )
 from devfw.program.dfw.checks import check
-from devfw.program.dfw.layout import IDENTIFIER, SCALAR_TYPES, TRAILER, TREE_KINDS, Kind, aligned
+from devfw.program.dfw.layout import IDENTIFIER, LANGUAGE_MARK, SCALAR_TYPES, TRAILER, TREE_KINDS, Kind, aligned
 from devfw.program.limits import check_nesting, tensor_bytes
 from devfw.support.atomic import replacing
 
 # A field as the FlatBuffers builder's name for its type and its value, or None to leave it out.
 _Field: TypeAlias = tuple[str, float] | None
+Keep: TypeAlias = Callable[[Array], Array]
+
+_ROOM_A_WEIGHT = 8192  # Bytes. The calls and the tensors of the most intricate packing take about a third of this.
 
 
 def write(program: Program, name: Path) -> None:
-    path = path_of(name)
-    if path.suffix.lower() in (".pte", ".ptd", ".pt2"):
-        raise Error(f"cannot write {path}: devfw saves only its own format, so name the file .dfw")
-    check(program)
+    path = _checked_path(name)
     encoder = _Encoder()
     table = encoder.program(program)
     with replacing(path) as file:
         file.write(table)
         for array in encoder.stored:
-            _pad(file)
-            file.write(np.ascontiguousarray(array).reshape(-1).view(UINT8).data)
-        _pad(file)
-        file.write(TRAILER.pack(len(table), file.tell() + TRAILER.size, zlib.crc32(table), IDENTIFIER))
+            _append(file, array)
+        _end(file, table)
+
+
+def write_one_by_one(outline: Program, name: Path, fill: Callable[[Keep], Program]) -> None:
+    """Write the program that `fill` gives, with no more than one tensor in memory.
+
+    `fill` hands each tensor to its argument, which stores it, and gives the stand-in that the program is to hold. The
+    FlatBuffer comes first in a file, so room is left for that of `outline`, and for the unpacking of all its weights.
+    """
+    path = _checked_path(name)
+    room = aligned(len(_Encoder().program(outline)) + _ROOM_A_WEIGHT * len(outline.weights) * len(outline.methods))
+    places: dict[int, tuple[int, Array]] = {}  # It holds the stand-ins, so that their ids stay theirs.
+
+    def keep(array: Array) -> Array:
+        stand_in = np.broadcast_to(np.zeros((), array.dtype), array.shape)
+        places[id(stand_in)] = _append(file, array) - room, stand_in
+        return stand_in
+
+    with replacing(path) as file:
+        file.write(bytes(room))
+        program = fill(keep)
+        encoder = _Encoder({key: offset for key, (offset, _) in places.items()})
+        table = encoder.program(program).ljust(room, b"\0")
+        if encoder.stored or len(table) > room:
+            raise Error(f"cannot write {path}: the program is not the one that room was left for")
+        _end(file, table)
+        file.seek(0)
+        file.write(table)
+
+
+def _checked_path(name: Path) -> pathlib.Path:
+    path = path_of(name)
+    if path.suffix.lower() in (".pte", ".ptd", ".pt2"):
+        raise Error(f"cannot write {path}: devfw saves only its own format, so name the file .dfw")
+    return path
+
+
+def _append(file: BinaryIO, array: Array) -> int:
+    """Where it starts."""
+    _pad(file)
+    start = file.tell()
+    file.write(np.ascontiguousarray(array).reshape(-1).view(UINT8).data)
+    return start
+
+
+def _end(file: BinaryIO, table: bytes) -> None:
+    _pad(file)
+    file.write(TRAILER.pack(len(table), file.tell() + TRAILER.size, zlib.crc32(table), IDENTIFIER))
 
 
 def _version(program: Program) -> int:
-    return 2 if any(method.changed_inputs for method in program.methods.values()) else 1
+    is_new = LANGUAGE_MARK in program.weights or any(method.changed_inputs for method in program.methods.values())
+    return 2 if is_new else 1
 
 
 def _pad(file: BinaryIO) -> None:
@@ -75,14 +122,16 @@ def _is_zero(array: Array) -> bool:
 class _Encoder:
     """Each method makes the schema's table of its name, with the fields in the schema's order."""
 
-    def __init__(self) -> None:
+    def __init__(self, offsets: Mapping[int, int] | None = None) -> None:
         self.stored: list[Array] = []
+        self._written = offsets or {}  # By the ids of the arrays that stand for tensors which are in the file already.
         self._offset = 0
         self._builder = flatbuffers.Builder()
         self._builder.ForceDefaults(True)  # Or else -0.0 would be left out as equal to the default.
         self._plain_arguments: dict[str, _Field] = {}
 
     def program(self, program: Program) -> bytes:
+        check(program)
         root = self._table(
             ("Uint32", _version(program)),
             self._list(map(self._method, program.methods.values())),
@@ -94,7 +143,9 @@ class _Encoder:
 
     def _tensor(self, name: str, array: Array, zeros: bool) -> _Field:
         offset, length = self._offset, tensor_bytes(array.shape, array.dtype)
-        if not zeros:
+        if id(array) in self._written:
+            offset = self._written[id(array)]
+        elif not zeros:
             self.stored.append(array)
             self._offset = aligned(offset + length)
         dtype = ("Uint8", _type_code(array.dtype))
