@@ -6,13 +6,16 @@ The patterns compare nodes by identity, so equal subexpressions must have been m
 from collections.abc import Callable, Collection
 
 from devfw.ir import Graph, Node, ops
-from devfw.passes.patterns import attention, embeddings, limits, rotary, rows
+from devfw.passes.patterns import attention, embeddings, experts, limits, rotary, rows
 from devfw.sizes import optional
 
-NAMES = ("softmax", "norm", "attention", "limits", "rotary", "embeddings")
+_OF_NODES = ("softmax", "norm", "attention", "limits", "rotary", "embeddings")
+NAMES = ("experts", *_OF_NODES)
 
 
 def recognize(graph: Graph, skipped: Collection[str] = ()) -> Graph:
+    if "experts" not in skipped:  # First, while the picking of a packed matrix is still one gather.
+        graph = experts.in_blocks(graph)
     outputs = set(graph.outputs)
     shared: set[Node] = set()  # The new nodes that more than one reader needs.
     # Each gives what may stand for a node, or None.
@@ -24,7 +27,7 @@ def recognize(graph: Graph, skipped: Collection[str] = ()) -> Graph:
         rotary.half_turn,
         embeddings.packed_rows,
     )
-    patterns = [optional(pattern) for name, pattern in zip(NAMES, every, strict=True) if name not in skipped]
+    patterns = [optional(pattern) for name, pattern in zip(_OF_NODES, every, strict=True) if name not in skipped]
 
     def rule(old: Node, inputs: tuple[Node, ...]) -> Node:
         node = ops.rebuild(old, inputs)
