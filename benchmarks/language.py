@@ -25,6 +25,7 @@ import language_peers as peers
 import numpy as np
 
 import devfw
+from devfw.language.steps import Steps
 
 # How far a chosen token's logit may lie below the best, in standard deviations of the logits. A guess lies 4 below.
 # llama.cpp rounds activations to 8 bits for Q4_0, and noise of that size moves each logit by about 0.08.
@@ -48,20 +49,18 @@ def nvidia(field: str) -> float | None:
     return float(subprocess.check_output(query))
 
 
-def program_path(folder: Path, shape: str, width: str, context: int) -> Path:
-    return folder / f"{shape}-{width}-{context}.dfw"
+def program_path(folder: Path, shape: str, width: str) -> Path:
+    return folder / f"{shape}-{width}.dfw"
 
 
-def write_programs(shape: str, widths: list[str], context: int, folder: Path) -> None:
+def write_program(shape: str, width: str, folder: Path) -> None:
     import torch
     from language_models import random_model
 
-    from devfw.language.export import export_steps
-    from devfw.program.quantize import quantize
+    from devfw.language.source import Source
 
-    program = export_steps(random_model(shape, torch.float16), context, half_cache=True)
-    for width in widths:
-        quantize(program, None if width == "fp16" else width).save(program_path(folder, shape, width, context))
+    source = Source(random_model(shape, torch.float16), weights=None if width == "fp16" else width)
+    source.conversion().write(program_path(folder, shape, width))
 
 
 def write_gguf(shape: str, width: str, folder: Path) -> None:
@@ -107,17 +106,18 @@ def regret(reference: Callable, prompt: list[int], tokens: list[int]) -> float:
     return float(((logits.amax(1) - chosen) / logits.std(1)).max())
 
 
-def allowed_megabytes(path: Path) -> float:
+def allowed_megabytes(path: Path, context: int) -> float:
     """The bound on device memory: 1.15 times the weights, plus the cache, plus 200 MB."""
     program = devfw.Program.read(path)
-    weights, cache = (sum(array.nbytes for array in part.values()) for part in (program.weights, program.state))
+    parts = program.weights, Steps(program, context, 1).first_state(np.dtype(np.float16))
+    weights, cache = (sum(array.nbytes for array in part.values()) for part in parts)
     return (1.15 * weights + cache) / 1e6 + 200
 
 
 def contenders(options: argparse.Namespace, shape: str, folder: Path) -> dict[tuple[str, str], Callable]:
     found, place = {}, (options.device, options.threads, options.context)
     for width in options.widths:
-        path = program_path(folder, shape, width, options.context)
+        path = program_path(folder, shape, width)
         found[width, "devfw"] = functools.partial(peers.devfw_contender, path, *place)
         if options.llama_server:
             files = (options.llama_server.absolute(), folder / f"{shape}-{width}.gguf")
@@ -132,10 +132,9 @@ def prepare(options: argparse.Namespace, folder: Path) -> None:
     with ProcessPoolExecutor(options.threads, SPAWN) as pool:
         jobs = []
         for shape in options.shapes:
-            paths = {width: program_path(folder, shape, width, options.context) for width in options.widths}
-            if missing := [width for width, path in paths.items() if not path.exists()]:
-                jobs.append(pool.submit(write_programs, shape, missing, options.context, folder))
             for width in options.widths:
+                if not program_path(folder, shape, width).exists():
+                    jobs.append(pool.submit(write_program, shape, width, folder))
                 if options.llama_server and not (folder / f"{shape}-{width}.gguf").exists():
                     jobs.append(pool.submit(write_gguf, shape, width, folder))
         for job in jobs:
@@ -160,7 +159,7 @@ def report(options: argparse.Namespace, shape: str, folder: Path) -> bool:
         result = job.result()
         memory = "" if result.megabytes is None else f"{result.megabytes:.0f}"
         if memory and name == "devfw":
-            memory += f" of {allowed_megabytes(program_path(folder, shape, width, options.context)):.0f} allowed"
+            memory += f" of {allowed_megabytes(program_path(folder, shape, width), options.context):.0f} allowed"
         worst = regret(reference, prompt, result.tokens)
         all_right &= worst <= MOST_REGRET
         check = f"{worst:.3f}{'' if worst <= MOST_REGRET else ' WRONG'} ({len(set(result.tokens))} distinct tokens)"

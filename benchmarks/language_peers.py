@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import devfw
-from devfw.language.decoder import Decoder
-from devfw.language.sampling import Sampling
 
 NEW_TOKENS = 128
 _START_SECONDS = 300
@@ -40,9 +38,13 @@ def _timed(tokens: Iterable[int]) -> Answer:
 
 @contextlib.contextmanager
 def devfw_contender(path: Path, device: str, threads: int, context: int) -> Iterator[Contender]:
-    with devfw.load(path, device=device, precision="fp16", strict=True, options={"cpu": {"threads": threads}}) as model:
-        decoder = Decoder(model, context, cached=True)
-        yield lambda prompt: _timed(decoder.continuation(prompt, Sampling(NEW_TOKENS)))
+    def answer(prompt: list[int]) -> Answer:
+        list(model.tokens([prompt[0] + 1], max_new_tokens=1))  # Or else the prompt would be found in the cache.
+        return _timed(model.tokens(prompt, max_new_tokens=NEW_TOKENS, stop=()))
+
+    settings = {"device": device, "precision": "fp16", "strict": True, "options": {"cpu": {"threads": threads}}}
+    with devfw.LanguageModel(path, context=context, **settings) as model:
+        yield answer
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from devfw.support.atomic import drafting
 _log = logging.getLogger(__name__)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DEFAULT_SIZE = 1 << 30
+_DEFAULT_MODELS_SIZE = 32 << 30
 _unwritable: set[Path] = set()
 _room: dict[tuple[Path, int], int] = {}  # By folder and size: what this process may write before it sweeps again.
 
@@ -28,15 +29,24 @@ def directory() -> Path:
     return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("devfw", appauthor=False)
 
 
+def _setting(name: str, default: int) -> int:
+    return _size(name, os.environ.get(name, "").strip(), default)
+
+
 @functools.cache  # So that a wrong value is reported once.
-def _size(setting: str) -> int:
+def _size(name: str, setting: str, default: int) -> int:
     """The bytes in a setting such as "500MB" or "2GiB"."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", setting.lower()):
         number, prefix, binary = match.groups()
         return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
     if setting:
-        _log.warning("DEVFW_CACHE_SIZE is %r, not a size such as 500MB or 2GiB, so the default applies", setting)
-    return _DEFAULT_SIZE
+        _log.warning("%s is %r, not a size such as 500MB or 2GiB, so the default applies", name, setting)
+    return default
+
+
+def room_for_models() -> int:
+    """Converted language models have a folder and a size of their own, or one would evict all else."""
+    return _setting("DEVFW_MODEL_CACHE_SIZE", _setting("DEVFW_CACHE_SIZE", _DEFAULT_MODELS_SIZE))
 
 
 def _path(namespace: str, key: str | bytes) -> Path:
@@ -51,7 +61,7 @@ def _checksum(path: Path, data: Iterable[bytes]) -> bytes:
     return digest.digest()
 
 
-def _mark_used(path: Path) -> None:
+def mark_used(path: Path) -> None:
     with suppress(OSError):
         os.utime(path, ns=(time.time_ns(),) * 2)  # The file system's own clock ticks too rarely to order entries.
 
@@ -67,7 +77,7 @@ def read(namespace: str, key: str | bytes) -> bytes | None:
     if checksum != _checksum(path, [data]):
         _log.info("the cache entry %s is damaged, and will be made again", path)
         return None
-    _mark_used(path)
+    mark_used(path)
     return data
 
 
@@ -82,13 +92,13 @@ def write(namespace: str, key: str | bytes, data: bytes) -> None:
         if directory() not in _unwritable:
             _unwritable.add(directory())
             _log.warning("cannot write the cache, so loading stays slow (%s). DEVFW_CACHE_DIR moves it.", error)
-    _mark_used(path)
+    mark_used(path)
     _make_room(_CHECKSUM_BYTES + len(data))
 
 
 def _make_room(written: int) -> None:
     """A sweep leaves an eighth of the size free, and the next comes when this process has written that much."""
-    folder, size = place = directory(), _size(os.environ.get("DEVFW_CACHE_SIZE", "").strip())
+    folder, size = place = directory(), _setting("DEVFW_CACHE_SIZE", _DEFAULT_SIZE)
     _room[place] = _room.get(place, 0) - written
     if _room[place] < 0:
         _room[place] = size // 8

@@ -1,92 +1,146 @@
-"""From tokens to more tokens, on a model made of the Program that `export_steps` gives."""
+"""A stored language model on a device, with its cache. It knows tokens and slots, but not whose they are."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from devfw.language.sampling import Sampling
+from devfw.errors import Unsupported
+from devfw.ir.dtypes import FLOAT16, FLOAT32, Array, DType
+from devfw.language import chunks
+from devfw.language.steps import ANY_LENGTH, CACHE, MOVES, STATE, Steps
+from devfw.program import Method, Program
 from devfw.runtime import Model, overflow
+from devfw.runtime.method import ReadyMethod
+from devfw.runtime.placement import Placement
 
 # A prompt goes in chunks, which bounds memory. The last is padded, so that a backend without `resize` makes few plans.
-_CHUNK = 256
+CHUNK = 256
 _PADDING_STEP = 32
+IDLE = -1
 
 _log = logging.getLogger(__name__)
 
 
+class _Growing(Model):
+    """A model whose further methods are made when first called. A start then plans only what one text needs."""
+
+    def made(self, name: str, make: Callable[[], Method]) -> ReadyMethod:
+        if name not in self._methods:
+            self._methods[name] = ReadyMethod(dataclasses.replace(make(), name=name), self._session, False)
+        return self._methods[name]
+
+
+def cache_type(placement: Placement) -> DType:
+    return FLOAT16 if placement.precision == "fp16" else FLOAT32
+
+
 class Decoder:
-    """`wider` makes the model that takes over if this one overflows in fp16. Without it, an overflow is an error."""
+    """If the model overflows in fp16, it goes on with the placement `wider`. Without that, it has to be reset.
 
-    def __init__(
-        self,
-        model: Model,
-        context: int,
-        *,
-        cached: bool,
-        one_by_one: bool = False,
-        wider: Callable[[], Model] | None = None,
-    ) -> None:
-        self.model, self.context, self._is_cached = model, context, cached
-        self._wider = wider
-        self._chunk = 1 if one_by_one else _CHUNK
-        self._lock = threading.Lock()
-        self._text: list[int] | None = None  # The text whose first `_filled` tokens are in the cache.
-        self._filled = 0
+    Each answer is logits, or with `greedy` a token. `read` takes up to `chunk` tokens, and `decode` `most_rows`.
+    """
 
-    def continuation(self, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
-        """Tokens, until there are as many as `sampling` asks for, or the context is full."""
-        text, random, is_greedy = list(prompt), np.random.default_rng(sampling.seed), sampling.is_greedy
-        for _ in range(min(sampling.max_new_tokens, self.context - len(text))):
-            text.append(
-                int(self.step("greedy", text)) if is_greedy else sampling.draw(self.step("logits", text), random)
-            )
-            yield text[-1]
+    def __init__(self, steps: Steps, placement: Placement, wider: Placement | None = None) -> None:
+        self.steps, self._wider = steps, wider
+        self.most_rows = chunks.most_rows(steps, max(CHUNK, steps.slots))
+        self._closing = threading.Lock()
+        self.model = self._open(placement)
 
-    def step(self, method: str, text: list[int]) -> Any:
-        """What `method` gives after `text`. If that list has only grown since the last step, just the rest is read.
+    def _open(self, placement: Placement) -> _Growing:
+        steps = self.steps
+        first = steps.answering(1 if steps.is_cached else ANY_LENGTH, apart=steps.is_cached, greedy=True)
+        methods = {_name(1 if steps.is_cached else 0, True): first}
+        return _Growing(Program(methods, steps.program.weights, steps.first_state(cache_type(placement))), placement)
 
-        Texts may take turns: one that finds another in the cache is read again from its start.
-        """
-        with self._lock:
-            try:
-                return self._read(method, text)
-            except overflow.Overflow:
-                if self._wider is None:
-                    self.model.reset()  # A backend may multiply the cache's stale entries by zero.
-                    raise
+    @functools.cached_property
+    def _chunked(self) -> chunks.Chunked | None:
+        try:
+            return chunks.Chunked(self.steps)
+        except Unsupported as error:
+            _log.info("prompts go token by token: %s", error)
+            return None
+
+    @property
+    def chunk(self) -> int:
+        if self.steps.states:
+            return chunks.ROWS if self.most_rows >= chunks.ROWS and self._chunked else 1
+        return min(self.most_rows, CHUNK)
+
+    def read(self, tokens: Sequence[int], start: int, *, greedy: bool) -> Any:
+        """The answer after `tokens`, which go on the text in slot 0 from the position `start`."""
+        if len(tokens) == 1:
+            return self.decode(tokens, [start], greedy=greedy)[0]
+        padding = -len(tokens) % min(_PADDING_STEP, self.chunk)
+        positions = [*[IDLE] * padding, *range(start, start + len(tokens))]
+        return self._for_one_text([*[tokens[0]] * padding, *tokens], positions, greedy)
+
+    def read_whole(self, text: Sequence[int], *, greedy: bool) -> Any:
+        """The answer of a model that has no cache."""
+        padding = min(max(_PADDING_STEP, 1 << (len(text) - 1).bit_length()), self.steps.room) - len(text)
+        return self._for_one_text([*text, *[text[-1]] * padding], [len(text) - 1] * (len(text) + padding), greedy)
+
+    def _for_one_text(self, tokens: Sequence[int], positions: Sequence[int], greedy: bool) -> Any:
+        def make() -> Method:
+            chunked = self._chunked if self.steps.states else None
+            return chunked.methods[greedy] if chunked else self.steps.answering(ANY_LENGTH, apart=False, greedy=greedy)
+
+        return _run(self.model.made(_name(0, greedy), make), tokens, positions)[0]
+
+    def decode(self, tokens: Sequence[int], positions: Sequence[int], *, greedy: bool) -> Any:
+        """The answers after one more token for each of the first slots. Each count of rows has a plan of its own."""
+        rows = len(tokens)
+        method = self.model.made(_name(rows, greedy), lambda: self.steps.answering(rows, apart=True, greedy=greedy))
+        return _run(method, tokens, positions)
+
+    def move(self, *moves: tuple[int, int, int]) -> None:
+        """Each of one or two moves copies so many tokens from one slot to another. All read before any writes."""
+        steps, moves = self.steps, tuple(move for move in moves if move[0])
+        if steps.states and moves:
+            self._move(STATE, np.array([slots for _, *slots in moves]))
+        stride = MOVES[CACHE][1] // max(len(moves), 1)
+        for first in (
+            range(0, max((count + steps.blank for count, *_ in moves), default=0), stride) if steps.caches else ()
+        ):
+            entries = [
+                np.arange(first, min(first + stride, count + steps.blank))[:, None] + np.array(slots) * steps.room
+                for count, *slots in moves
+            ]
+            self._move(CACHE, np.concatenate(entries))
+
+    def _move(self, kind: str, pairs: Array) -> None:
+        for out, entries in zip((True, False), np.resize(pairs, (MOVES[kind][1], 2)).T, strict=True):
+            make = functools.partial(self.steps.moving, kind, out=out)
+            _run(self.model.made(f"{kind} {'out' if out else 'in'}", make), entries)
+
+    def recover(self) -> bool:
+        """After an overflow, start from an empty cache. Says whether the same tokens will do better now."""
+        with self._closing:
+            if self._wider is None:
+                self.model.reset()  # A backend may multiply the cache's stale entries by zero.
+                return False
             _log.warning("the model overflows in fp16, so it goes on with activations of float32, which is slower")
             self.model.close()  # First, since the device may not hold both.
-            self.model, self._wider = self._wider(), None
-            return self._read(method, text)
-
-    def _read(self, method: str, text: list[int]) -> Any:
-        run = self.model.method(method)
-        if not self._is_cached:
-            length = max(_PADDING_STEP, 1 << (len(text) - 1).bit_length())
-            return overflow.or_raise(run, *_inputs(text, 0, min(length, self.context)))
-        start = self._filled if text is self._text and self._filled < len(text) else 0
-        self._text = None
-        for first in range(start, len(text), self._chunk):
-            count = min(self._chunk, len(text) - first)
-            length = count if count == 1 else count + -count % _PADDING_STEP
-            result = overflow.or_raise(run, *_inputs(text, first, length))
-        self._text, self._filled = text, len(text)
-        return result
+            wider, self._wider = self._wider, None
+            self.model = self._open(wider)
+            return True
 
     def close(self) -> None:
-        with self._lock:
-            self._wider = None  # It holds the weights.
+        with self._closing:
+            self._wider = None
             self.model.close()
+            self.steps.program = Program({})  # It holds the weights, and so their file.
 
 
-def _inputs(text: list[int], first: int, length: int) -> tuple[Any, Any]:
-    """Padding repeats the last token at its own position, so it gives the same logits, and writes the same cache."""
-    tokens = text[first : first + length]
-    padding = length - len(tokens)
-    positions = [*range(first, first + len(tokens)), *[len(text) - 1] * padding]
-    return np.array(tokens + tokens[-1:] * padding, np.int64), np.array(positions, np.int64)
+def _name(rows: int, greedy: bool) -> str:
+    return f"{'tokens' if greedy else 'logits'} of {f'{rows} texts' if rows else 'a prompt'}"
+
+
+def _run(method: ReadyMethod, *inputs: Any) -> Any:
+    return overflow.or_raise(method, *[np.array(each, np.int64) for each in inputs])

@@ -1,35 +1,47 @@
-"""A language model made ready on a device."""
+"""A language model as a Python program meets it."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
-import itertools
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from devfw.backends.names import Device
-from devfw.errors import FallbackWarning, InputError
-from devfw.language.decoder import Decoder
-from devfw.language.sampling import Sampling, checked_count
-from devfw.language.source import Prompt, Source
-from devfw.language.text import Ending, Stop, cut_at
-from devfw.program.quantize import checked_weights, quantize
-from devfw.runtime import Model
+from devfw.errors import InputError
+from devfw.language.answer import Answer
+from devfw.language.engine import Engine, context_for
+from devfw.language.sampling import Sampling, Score, checked_count
+from devfw.language.source import Source
+from devfw.language.text import Ending, Stop
+from devfw.language.tokenizer import Prompt
+from devfw.program.quantize import checked_weights
 from devfw.runtime.placement import Request
 from devfw.support.wording import suggestion
 
-_USUAL_CONTEXT = 4096  # The cache takes its memory at once, and many models allow more than a GPU holds.
-_CONTEXT_STEP = 512  # Few distinct sizes let one run reuse the kernels that another compiled.
 _SAMPLING = [field.name for field in dataclasses.fields(Sampling)]
 
 
-class LanguageModel:
-    """A causal model from the Hugging Face hub, a folder or memory, ready for many prompts.
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """What `LanguageModel.complete` gives. `logprobs` has an entry for each of `tokens`, if it was asked for.
 
-    `context` is the most tokens that a prompt and its answer may have together. The other keywords are those of
-    `devfw.compile`.
+    `finish_reason` is "stop" or "length". Of the `prompt_tokens`, `cached_tokens` were found in the cache.
+    """
+
+    text: str
+    tokens: list[int]
+    logprobs: list[Score] | None
+    finish_reason: str
+    prompt_tokens: int
+    cached_tokens: int
+
+
+class LanguageModel:
+    """A causal model from the Hugging Face hub, a folder, a .dfw or GGUF file, or memory, ready for many prompts.
+
+    `context` is the most tokens that a prompt and its answer may have together. The cache holds `slots` texts, and that
+    many streams, in one thread or several, are decoded together. The other keywords are those of `devfw.load`.
     """
 
     def __init__(
@@ -43,53 +55,49 @@ class LanguageModel:
         precision: str | None = None,
         strict: bool | None = None,
         options: Mapping[str, Any] | None = None,
+        slots: int = 1,
+        trusted: bool = True,
         **unknown: Any,
     ) -> None:
         _check_keywords(unknown, _LOADING)
         checked_weights(weights)
-        placement = asked = Request(device, precision, strict, options).place()
-        self._source = model if isinstance(model, Source) else Source(model, tokenizer)
-        self.context = _checked_context(self._source, context)
-        from devfw.language.export import export_steps, has_experts, takes_one_token, with_wide_cache
-        from devfw.language.traces import remembered_steps
-
-        module = self._source.module()
-        if placement.precision == "native" and module.dtype.itemsize == 2:
-            placement = dataclasses.replace(placement, precision="fp16")
-        # A model from memory may have been changed in ways that its config does not tell.
-        steps_of = remembered_steps if self._source.is_stored else export_steps
-        program = steps_of(module, self.context, half_cache=placement.precision == "fp16")
-        if not program.state:
-            problem = f"devfw has no cache for {type(module).__name__}, so each token reads the whole text again."
-            warnings.warn(problem, FallbackWarning, stacklevel=2)
-        ends = getattr(module.generation_config, "eos_token_id", None)
-        self._stops = set(ends if isinstance(ends, list | tuple) else [ends])
-        one_by_one = has_experts(module) or takes_one_token(program)
-        del module  # So that the weights which are packed next can go.
-        program = quantize(program, weights)
-        # Where fp16 was devfw's choice and not the caller's, it is devfw that has to mend an overflow.
-        wide = dataclasses.replace(asked, precision="fp32")
-        wider = None if placement is asked else lambda: Model(with_wide_cache(program), wide)
-        ready = Model(program, placement)
-        self._decoder = Decoder(ready, self.context, cached=bool(program.state), one_by_one=one_by_one, wider=wider)
+        placement = Request(device, precision, strict, options).place()
+        source = model if isinstance(model, Source) else Source(model, tokenizer, weights, trusted=trusted)
+        self._engine = Engine(source, placement, context, checked_count("slots", slots, 1))
+        self.context = self._engine.context
 
     @property
     def device(self) -> Device:
-        return self._decoder.model.device
+        return self._engine.decoder.model.device
 
     def generate(self, prompt: Prompt, *, raw: bool = False, stop: Stop = None, **sampling: Any) -> str:
         """The answer to `prompt`, which is text or a list of chat messages. `raw` leaves out the chat template.
 
         The answer ends before any string or token id in `stop`, and at the model's end tokens unless `stop` has ids
-        alone. `sampling` stands for `max_new_tokens`, `temperature`, `top_k`, `top_p` and `seed`.
+        alone. `sampling` stands for `max_new_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `seed`,
+        `repetition_penalty`, `presence_penalty`, `frequency_penalty` and `logit_bias`.
         """
         return "".join(self.stream(prompt, raw=raw, stop=stop, **sampling))
 
     def stream(self, prompt: Prompt, *, raw: bool = False, stop: Stop = None, **sampling: Any) -> Iterator[str]:
         """`generate`, piece by piece."""
+        answer = self._answer(prompt, raw, stop, None, sampling)
+        return (part.text for part in self._engine.parts(answer) if part.text)
+
+    def complete(
+        self, prompt: Prompt, *, raw: bool = False, stop: Stop = None, logprobs: int | None = None, **sampling: Any
+    ) -> Completion:
+        """`generate`, with the details. `logprobs` asks for each token's, and for so many of the likeliest too."""
+        answer = self._answer(prompt, raw, stop, logprobs, sampling)
+        parts = list(self._engine.parts(answer))
+        scores = None if logprobs is None else [part.score for part in parts if part.score]
+        text, tokens = "".join(part.text for part in parts), answer.text[answer.start :]
+        return Completion(text, tokens, scores, answer.finish_reason, answer.start, answer.cached or 0)
+
+    def _answer(self, prompt: Prompt, raw: bool, stop: Stop, logprobs: int | None, sampling: dict[str, Any]) -> Answer:
         _check_keywords(sampling, ["raw", "stop", *_SAMPLING])
-        ending, ids = Ending.of(stop), self._source.encode(prompt, raw=raw)
-        return cut_at(ending.strings, self._source.pieces(ids, self._tokens(ids, ending, Sampling(**sampling))))
+        ending, ids = Ending.of(stop), self._engine.source.tokenizer.encode(prompt, raw=raw)
+        return self._engine.answer(ids, Sampling(**sampling), ending, as_text=True, logprobs=logprobs)
 
     def tokens(self, prompt: Sequence[int], *, stop: Iterable[int] | None = None, **sampling: Any) -> Iterator[int]:
         """The ids that follow the ids `prompt`, up to one in `stop`. By default those are the model's end tokens."""
@@ -97,23 +105,13 @@ class LanguageModel:
         ending = Ending.of(stop)
         if ending.strings:
             raise InputError(f"tokens() stops at ids, not at {ending.strings[0]!r}. generate() and stream() take text.")
-        return self._tokens([checked_count("a token id", token, 0) for token in prompt], ending, Sampling(**sampling))
-
-    def _tokens(self, prompt: list[int], ending: Ending, sampling: Sampling) -> Iterator[int]:
-        _check_length(len(prompt), self.context)
-        stops = {*ending.ids, *(self._stops if ending.keeps_end_tokens else ())}
-        if ending.strings:
-            stops |= self._source.special_ids(ending.strings)
-        return itertools.takewhile(lambda token: token not in stops, self._continued(prompt, sampling))
-
-    def _continued(self, prompt: list[int], sampling: Sampling) -> Iterator[int]:
-        yield from self._decoder.continuation(prompt, sampling)
-        if len(prompt) + sampling.max_new_tokens > self.context:
-            warnings.warn(f"the text ends early, because the context of {self.context} tokens is full", stacklevel=2)
+        ids = [checked_count("a token id", token, 0) for token in prompt]
+        answer = self._engine.answer(ids, Sampling(**sampling), ending, as_text=False)
+        return (part.token for part in self._engine.parts(answer) if part.token is not None)
 
     def close(self) -> None:
         """Free the device."""
-        self._decoder.close()
+        self._engine.close()
 
     def __enter__(self) -> LanguageModel:
         return self
@@ -131,34 +129,6 @@ def _check_keywords(given: Iterable[str], known: Collection[str]) -> None:
             raise InputError(f"there is no keyword {name!r}. {suggestion(name, known)}")
 
 
-def _checked_context(source: Source, context: int | None) -> int:
-    longest = source.longest_context
-    if context is None:
-        return min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
-    if checked_count("context", context, 2) > (longest or context):
-        raise InputError(f"{source.name or 'the model'} has a context of at most {longest} tokens, not {context}")
-    return int(context)
-
-
-def _check_length(length: int, context: int) -> None:
-    if length == 0:
-        raise InputError("the prompt is empty, and the model needs at least one token to go on from")
-    if length >= context:
-        raise InputError(
-            f"the prompt is too long: it has {length} tokens, and the context holds {context}, the answer included. "
-            "Shorten the prompt."
-        )
-
-
-def context_for(source: Source, prompt: Sequence[int], sampling: Sampling) -> int:
-    """A context that is enough for one prompt. One that is too long is refused here, before any weight is read."""
-    wanted = len(prompt) + max(sampling.max_new_tokens, 1)
-    wanted += -wanted % _CONTEXT_STEP
-    context = min(wanted, source.longest_context or wanted)
-    _check_length(len(prompt), context)
-    return context
-
-
 def generate(
     model: Any, prompt: Prompt, *, raw: bool = False, stop: Stop = None, tokenizer: Any = None, **settings: Any
 ) -> str:
@@ -169,7 +139,8 @@ def generate(
     _check_keywords(settings, ["raw", "stop", *_SAMPLING, *_LOADING])
     ending = Ending.of(stop)
     sampling = {name: settings.pop(name) for name in _SAMPLING if name in settings}
-    source = Source(model, tokenizer)
-    settings.setdefault("context", context_for(source, source.encode(prompt, raw=raw), Sampling(**sampling)))
+    source = Source(model, tokenizer, settings.get("weights"), trusted=settings.get("trusted", True))
+    tokens = source.tokenizer.encode(prompt, raw=raw)
+    settings.setdefault("context", context_for(source, tokens, Sampling(**sampling)))
     with LanguageModel(source, **settings) as ready:
         return ready.generate(prompt, raw=raw, stop=ending, **sampling)

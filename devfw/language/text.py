@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -39,41 +39,43 @@ class Ending:
         return Ending(strings, ids, keeps_end_tokens=bool(strings))
 
 
-def decoded(text_of: Callable[[list[int]], str], prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-    """The text of `tokens`, piece by piece. A character that spans several of them waits for its last.
+class Pieces:
+    """The text of the tokens that follow `prompt`, piece by piece. A character that spans several waits for its last.
 
     One stray byte makes a byte-fallback tokenizer replace all the bytes around it, so what is decoded always starts
     where a character does. `tokenizers.decoders.DecodeStream` raises on such a byte, which a model is free to choose,
     cannot be flushed, and takes only one of transformers' kinds of tokenizer.
     """
-    tails = (list(prompt[-count:]) for count in range(_LOOK_BACK, _LOOK_BACK + _LONGEST_CHARACTER))
-    before = min(tails, key=lambda tail: text_of(tail).count(_BROKEN))
-    waiting: list[int] = []
 
-    def added() -> str:
-        known, whole = text_of(before), text_of(before + waiting)
-        return whole[len(known) :] if whole.startswith(known) else text_of(waiting)
+    def __init__(self, text_of: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
+        tails = (list(prompt[-count:]) for count in range(_LOOK_BACK, _LOOK_BACK + _LONGEST_CHARACTER))
+        self._text_of, self._before = text_of, min(tails, key=lambda tail: text_of(tail).count(_BROKEN))
+        self._waiting: list[int] = []
 
-    for token in tokens:
-        waiting.append(token)
-        if (piece := added()) and not piece.endswith(_BROKEN):
-            yield piece
-            before, waiting = waiting, []
-    if piece := added():
-        yield piece
+    def add(self, token: int) -> str:
+        self._waiting.append(token)
+        if not (piece := self.rest()) or piece.endswith(_BROKEN):
+            return ""
+        self._before, self._waiting = self._waiting, []
+        return piece
+
+    def rest(self) -> str:
+        """The text of the tokens that still wait."""
+        known, whole = self._text_of(self._before), self._text_of(self._before + self._waiting)
+        return whole[len(known) :] if whole.startswith(known) else self._text_of(self._waiting)
 
 
-def cut_at(stops: Collection[str], pieces: Iterable[str]) -> Iterator[str]:
-    """The text before the first of `stops`. What may be the start of one is held back until that is known."""
-    held = ""
-    for piece in pieces:
-        held += piece
-        if found := [held.index(stop) for stop in stops if stop in held]:
-            held = held[: min(found)]
-            break
-        safe = next((at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops)), len(held))
-        if safe:
-            yield held[:safe]
-            held = held[safe:]
-    if held:
-        yield held
+class Cut:
+    """Passes on the text before the first of `stops`. What may be the start of one is `held` until that is known."""
+
+    def __init__(self, stops: Collection[str]) -> None:
+        self._stops, self.held, self.is_found = stops, "", False
+
+    def add(self, piece: str) -> str:
+        text, stops = self.held + piece, self._stops
+        if found := [text.index(stop) for stop in stops if stop in text]:
+            self.held, self.is_found = "", True
+            return text[: min(found)]
+        safe = next((at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops)), len(text))
+        self.held = text[safe:]
+        return text[:safe]

@@ -1,14 +1,14 @@
 """Each step's logits are those that transformers gives for the whole text."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import devfw
-from devfw.language.decoder import Decoder
-from devfw.language.export import export_steps, takes_one_token
-from tests.language.tiny import ARCHITECTURES, greedy, some_tokens, tiny_model
+from tests.language.tiny import ARCHITECTURES, greedy, logits_after, some_tokens, tiny_model
 
 QUICK = ("llama", "gpt2", "mistral", "gemma2", "lfm2")
 # Releases of transformers move such models to the attention interface one by one.
@@ -16,18 +16,20 @@ MAY_LACK_CACHE = ("gptj", "gpt_neo", "bloom", "falcon")
 
 
 def assert_steps_match(module, device, lengths, tolerance=2e-4, precision="fp32", strict=True):
-    tokens = some_tokens(lengths[-1])
-    program = export_steps(module, lengths[-1] + 1, half_cache=precision == "fp16")
+    """Gives the program that ran."""
+    tokens, settings = some_tokens(lengths[-1]), {"device": device, "precision": precision, "strict": strict}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "devfw has no cache")
+        model = devfw.LanguageModel(module, context=lengths[-1] + 1, **settings)
     with torch.no_grad():
         wanted = module.float()(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
-    with devfw.compile(program, device=device, precision=precision, strict=strict) as model:
-        decoder = Decoder(model, lengths[-1] + 1, cached=bool(program.state), one_by_one=takes_one_token(program))
-        text = []
+    with model:
         for length in lengths:
-            text += tokens[len(text) : length]
-            error = np.abs(decoder.step("logits", text) - wanted[length - 1]).max()
+            error = np.abs(logits_after(model, tokens[:length]) - wanted[length - 1]).max()
             assert error <= tolerance * np.abs(wanted).max(), f"after {length} tokens"
-    return program
+        decoder = model._engine.decoder
+        assert decoder.chunk > 1
+        return decoder.model._session.program
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_a_prompt_of_several_chunks_that_ends_at_the_last_learned_position():
 @pytest.mark.slow
 def test_bfloat16_weights_and_a_cache_of_halves(device):
     program = assert_steps_match(tiny_model().bfloat16(), device, [9, 10, 11], tolerance=1e-2, precision="fp16")
-    assert {array.itemsize for array in (*program.weights.values(), *program.state.values())} == {2}
+    assert {array.itemsize for array in (*program.weights.values(), *program.state.values()) if array.ndim > 1} == {2}
 
 
 @pytest.mark.slow
@@ -124,7 +126,7 @@ def test_a_model_that_changes_its_own_buffer_is_refused():
     module.model.norm.register_buffer("calls", torch.zeros(()))
     module.model.norm.register_forward_hook(count_calls)
     with pytest.raises(devfw.Unsupported, match=r"changes its buffer .*norm\.calls"):
-        export_steps(module, 16, half_cache=False)
+        devfw.LanguageModel(module, device="reference", context=16)
 
 
 @pytest.mark.slow
@@ -133,7 +135,7 @@ def test_a_stored_recurrent_model_in_bfloat16_starts_twice(architecture, tmp_pat
     module, prompt = tiny_model(architecture).bfloat16(), some_tokens(5)
     module.save_pretrained(tmp_path)
     wanted = greedy(module.float(), prompt, 4)
-    for _ in range(2):  # The second start reads the first one's trace.
+    for _ in range(2):  # The second start reads the first one's conversion.
         with devfw.LanguageModel(tmp_path, device="reference", precision="fp32", context=16) as model:
             assert list(model.tokens(prompt, max_new_tokens=4, stop=())) == wanted
     assert_steps_match(module.bfloat16(), "reference", [3, 4], tolerance=1e-2, precision="fp16")
@@ -141,5 +143,5 @@ def test_a_stored_recurrent_model_in_bfloat16_starts_twice(architecture, tmp_pat
 
 def test_the_module_is_left_as_it_was():
     module = tiny_model(num_hidden_layers=1).half().train()
-    export_steps(module, 16, half_cache=True)
+    devfw.LanguageModel(module, device="reference", context=16)
     assert (module.training, module.config._attn_implementation, module.dtype) == (True, "eager", torch.float16)

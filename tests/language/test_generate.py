@@ -9,7 +9,6 @@ from typer.testing import CliRunner
 import devfw
 from devfw.cli import app
 from devfw.language.sampling import Sampling
-from devfw.language.source import Source
 from tests.language.tiny import greedy, some_tokens, tiny_model, tiny_tokenizer
 
 
@@ -75,6 +74,8 @@ def test_a_seed_repeats_a_sample(model):
         ({"top_k": 3}, [2, 4, 0, 3]),
         ({"top_p": 0.6}, [0, 4, 0, 3]),
         ({"top_k": 2, "top_p": 0.55}, [0, 1, 0, 0]),
+        ({"min_p": 0.6}, [0, 4, 0, 3]),
+        ({"min_p": 0.5, "temperature": 0.5}, [0, 16, 0, 9]),
     ],
 )
 def test_samples_follow_the_distribution(settings, weights):
@@ -84,10 +85,36 @@ def test_samples_follow_the_distribution(settings, weights):
     assert list(counts == 0) == [weight == 0 for weight in weights]
 
 
-def test_a_character_that_spans_tokens_comes_whole(folder):
-    source, text = Source(folder), "naïve 日本語 🙂 " * 6
-    pieces = list(source.pieces(source.encode("日本", raw=True), source.encode(text, raw=True)))
-    assert pieces == list(text)
+def test_the_repetition_penalty_is_that_of_transformers(model, module):
+    prompt, settings = some_tokens(20), {"max_new_tokens": 12, "repetition_penalty": 3.0}
+    wanted = module.generate(torch.tensor([prompt]), do_sample=False, eos_token_id=None, **settings)[0, 20:].tolist()
+    assert list(model.tokens(prompt, stop=(), **settings)) == wanted != greedy(module, prompt, 12)
+
+
+@pytest.mark.parametrize(
+    ("settings", "token"),
+    [
+        ({}, 0),
+        ({"presence_penalty": 1.5}, 0),
+        ({"presence_penalty": 2.5}, 2),
+        ({"frequency_penalty": 0.8}, 1),
+        ({"frequency_penalty": 0.8, "presence_penalty": 0.5}, 2),
+        ({"logit_bias": {0: -np.inf, 2: 0.5}}, 1),
+        ({"logit_bias": {2: 3}}, 2),
+    ],
+)
+def test_penalties_count_the_answer_and_not_the_prompt(settings, token):
+    assert Sampling(**settings).choose(np.float32([3, 2, 1]), [2, 2, 0, 0, 0, 1], 2, None) == token
+
+
+def test_log_probabilities_are_the_models_own(model, module):
+    done = model.complete("Hi", max_new_tokens=3, logprobs=2, temperature=3, seed=0, presence_penalty=1, stop=())
+    text = tiny_tokenizer()("<user>Hi<assistant>").input_ids + done.tokens
+    wanted = module(torch.tensor([text])).logits[0, 3:-1].log_softmax(-1).detach()
+    assert (done.prompt_tokens, done.finish_reason, [score.token for score in done.logprobs]) == (4, "length", text[4:])
+    for score, row in zip(done.logprobs, wanted, strict=True):
+        assert list(score.top) == row.topk(2).indices.tolist()
+        np.testing.assert_allclose([score.logprob, *score.top.values()], row[[score.token, *score.top]], atol=1e-4)
 
 
 def test_the_end_of_the_context(model, module):
@@ -98,7 +125,12 @@ def test_the_end_of_the_context(model, module):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"temperature": -1}, {"temperature": np.nan}, {"top_k": -1}, {"top_p": 0}, {"max_new_tokens": 1.5}]
+    "settings",
+    [
+        *({"temperature": -1}, {"temperature": np.nan}, {"top_k": -1}, {"top_p": 0}, {"max_new_tokens": 1.5}),
+        *({"min_p": 2}, {"repetition_penalty": 0}, {"presence_penalty": np.inf}, {"frequency_penalty": "1"}),
+        *({"logit_bias": bias} for bias in ([1], {"a": 1}, {1: np.nan}, {1: None}, {9999: 1})),
+    ],
 )
 def test_bad_settings_are_named(model, settings):
     with pytest.raises(devfw.InputError, match=next(iter(settings))):
@@ -109,16 +141,6 @@ def test_a_bad_token_leaves_the_model_usable(model, module):
     with pytest.raises(devfw.InputError, match="out of range"):
         list(model.tokens([5, 9999]))
     assert list(model.tokens([9], max_new_tokens=3, stop=())) == greedy(module, [9], 3)
-
-
-def test_a_second_start_reuses_the_trace_but_not_the_weights(model, tmp_path, monkeypatch):
-    other = tiny_model(num_hidden_layers=1)
-    other.model.layers[0].mlp.down_proj.weight.data.neg_()
-    other.save_pretrained(tmp_path)
-    monkeypatch.delattr("devfw.runtime.export")
-    again = devfw.LanguageModel(tmp_path, device="reference", context=model.context)
-    tokens = [list(each.tokens([9], max_new_tokens=6, stop=())) for each in (again, model)]
-    assert tokens[0] == greedy(other, [9], 6) != tokens[1]
 
 
 def test_one_call_from_python(module):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import devfw
-from tests.language.tiny import greedy, some_tokens, tiny_model
+from tests.language.tiny import greedy, logits_after, some_tokens, tiny_model
 
 PROMPT, LOUD = [9, 33, 17, 120], 77
 
@@ -72,4 +72,4 @@ def test_autocast_leaves_no_mark_on_a_trace(tmp_path):
         inside = devfw.LanguageModel(tmp_path, device="reference", context=16)
     wanted = module(torch.tensor([prompt])).logits[0, -1].detach()
     for model in (inside, devfw.LanguageModel(tmp_path, device="reference", context=16)):
-        torch.testing.assert_close(torch.tensor(model._decoder.step("logits", prompt)), wanted, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(torch.tensor(logits_after(model, prompt)), wanted, atol=1e-4, rtol=1e-4)

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import devfw
-from devfw.ir import Constant, Graph, evaluate, ops
-from devfw.ir.dtypes import FLOAT32, INT64, UINT8
-from devfw.language.export import export_steps, with_wide_cache
+from devfw.ir import Constant, Graph, evaluate, ops, opset
+from devfw.ir.dtypes import FLOAT16, FLOAT32, INT64, UINT8
+from devfw.language import chunks
+from devfw.language.source import Source
+from devfw.language.steps import Steps
 from devfw.passes import optimize
+from devfw.passes.patterns import experts
 from devfw.program.quantize import quantize
 from devfw.runtime.method import trace
 from devfw_vulkan import steps
@@ -72,18 +75,29 @@ def test_a_bias_stays_beside_the_limit(is_negated):
 
 @pytest.fixture(scope="module")
 def program():
-    return export_steps(tiny_model(vocab_size=1 << 14).bfloat16(), 64, half_cache=True)
+    return stored(tiny_model(vocab_size=1 << 14).bfloat16())
 
 
-def graph_of(program, length, precision="fp16"):
-    with devfw.compile(program, device="reference", precision=precision) as model:
-        return trace(model.method("logits"), (np.arange(length), np.arange(length)))[0].graph
+def stored(module):
+    return Source(module).load()[0]
+
+
+def graph_of(program, length, precision="fp16", *, apart=False, slots=1):
+    steps = Steps(program, 64, slots)
+    methods = {"step": steps.answering(length, apart=apart or length == 1, greedy=False)}
+    ready = devfw.Program(methods, program.weights, steps.first_state(FLOAT16 if precision == "fp16" else FLOAT32))
+    with devfw.compile(ready, device="reference", precision=precision) as model:
+        return trace(model.method(), (np.arange(length), np.arange(length) % 63))[0].graph
+
+
+def under_views(node):
+    return under_views(node.inputs[0]) if node.op in opset.VIEWS else node
 
 
 def test_attention_has_a_limit_no_mask_and_heads_unrepeated(program):
     graph = graph_of(program, 1)
     found = [
-        (node.attrs["extras"], node.inputs[1].shape, node.inputs[1].op)
+        (node.attrs["extras"], node.inputs[1].shape, under_views(node.inputs[1]).op)
         for node in graph.nodes
         if node.op == "attention"
     ]
@@ -93,9 +107,9 @@ def test_attention_has_a_limit_no_mask_and_heads_unrepeated(program):
 @pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "softcap"), [("gemma2", 1), ("gpt_oss", 0)])
 def test_capped_scores_and_sinks_stop_at_the_limit_too(architecture, softcap):
-    graph = graph_of(export_steps(tiny_model(architecture), 64, half_cache=True), 1)
+    graph = graph_of(stored(tiny_model(architecture)), 1)
     found = [
-        (node.attrs["extras"][-1], node.attrs["softcap"], node.inputs[1].shape[1], node.inputs[1].op)
+        (node.attrs["extras"][-1], node.attrs["softcap"], node.inputs[1].shape[1], under_views(node.inputs[1]).op)
         for node in graph.nodes
         if node.op == "attention"
     ]
@@ -104,14 +118,17 @@ def test_capped_scores_and_sinks_stop_at_the_limit_too(architecture, softcap):
 
 @pytest.mark.parametrize(("weights", "precision"), [(None, "fp16"), ("int4", "fp16"), (None, "fp32")])
 def test_vulkan_takes_six_levels_a_layer_and_holds_each_weight_once(program, weights, precision, vulkan):
-    program = quantize(program if precision == "fp16" else with_wide_cache(program), weights)
+    program = quantize(program, weights)
     chooser = Chooser(capabilities(devfw.Target.from_device(vulkan), Options()), {})
     decode, prefill = (stages_of(graph_of(program, length, precision), chooser) for length in (1, 32))
-    attending = [level for level, stage in enumerate(decode) if stage[0].kernel.op == "attention"]
-    assert attending[1] - attending[0] <= 6
+    among_others = stages_of(graph_of(program, 1, precision, slots=8), chooser)
+    together = stages_of(graph_of(program, 4, precision, apart=True, slots=8), chooser)
+    for stages in (decode, among_others, together):
+        attending = [level for level, stage in enumerate(stages) if stage[0].kernel.op == "attention"]
+        assert attending[1] - attending[0] <= 6
     held = {
         buffer.constant.key: buffer.nbytes
-        for stage in (*decode, *prefill)
+        for stage in (*decode, *prefill, *together)
         for each in stage
         for buffer in each.launch.buffers
         if isinstance(buffer.constant, Constant)
@@ -121,7 +138,7 @@ def test_vulkan_takes_six_levels_a_layer_and_holds_each_weight_once(program, wei
 
 @pytest.mark.parametrize("architecture", ["mixtral", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 def test_only_the_picked_experts_are_unpacked(architecture):
-    program = quantize(export_steps(tiny_model(architecture).bfloat16(), 16, half_cache=True), "int8")
+    program = quantize(stored(tiny_model(architecture).bfloat16()), "int8")
     stacks = {array.size for name, array in program.weights.items() if "experts" in name and name.endswith("codes")}
     held = [node for node in graph_of(program, 1).nodes if isinstance(node, Constant) and node.size in stacks]
     assert [node.dtype for node in held] == [UINT8] * 4
@@ -130,7 +147,7 @@ def test_only_the_picked_experts_are_unpacked(architecture):
 @pytest.mark.parametrize("weights", [None, "int8"])
 def test_vulkan_reads_the_picked_experts_where_they_lie(weights, vulkan):
     module = tiny_model("mixtral", num_hidden_layers=1).half()
-    graph = graph_of(quantize(export_steps(module, 16, half_cache=True), weights), 1)
+    graph = graph_of(quantize(stored(module), weights), 1)
     chooser = Chooser(capabilities(devfw.Target.from_device(vulkan), Options()), {})
     written = [
         write.place.buffer.size
@@ -139,3 +156,20 @@ def test_vulkan_reads_the_picked_experts_where_they_lie(weights, vulkan):
         for write in kernel.writes
     ]
     assert max(written) < module.config.hidden_size * module.config.intermediate_size
+
+
+@pytest.mark.parametrize("is_column", [False, True])
+@pytest.mark.parametrize("choices", [[0, 1, 2, 3], [2], [0, 0, 0, 0, 0, 3]])
+def test_rows_that_pick_one_matrix_share_it(is_column, choices):
+    random, chosen = np.random.default_rng(0), ops.placeholder((75,), INT64)
+    picked = ops.gather(ops.constant(random.standard_normal((4, 6, 5), np.float32) / 4), chosen, 0)
+    x = ops.placeholder((75, 5, 1) if is_column else (75, 1, 6), FLOAT32)
+    product = ops.matmul(picked, x) if is_column else ops.matmul(x, picked)
+    assert optimized([chosen, x], product, [random.choice(choices, 75), normal(x)])["matmul"].shape[:2] == (6, 32)
+
+
+def test_large_experts_take_fewer_rows_at_once(monkeypatch):
+    steps = Steps(stored(tiny_model("mixtral", num_hidden_layers=1)), 64, 1)
+    assert chunks.most_rows(steps, 256) == 256
+    monkeypatch.setattr(experts, "MOST_PICKED", 4 * 192 * 64 - 1)  # Less than all four experts.
+    assert chunks.most_rows(steps, 256) == 1

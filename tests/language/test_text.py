@@ -11,9 +11,10 @@ from typer.testing import CliRunner
 
 import devfw
 from devfw.cli import app
-from devfw.language.source import Source
-from devfw.language.text import cut_at
-from tests.language.tiny import tiny_model, tiny_tokenizer
+from devfw.language.stored import Description
+from devfw.language.text import Cut, Pieces
+from devfw.language.tokenizer import StoredTokenizer
+from tests.language.tiny import tiny_tokenizer
 
 WORDS = ["<unk>", "<s>", "</s>", "<turn>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
 END, TURN = WORDS.index("</s>"), WORDS.index("<turn>")
@@ -33,7 +34,13 @@ def byte_fallback_tokenizer():
 
 
 def source_with(tokenizer):
-    return Source(tiny_model(num_hidden_layers=1), tokenizer)
+    description = Description(architecture="", vocabulary=1, longest_context=None, end_tokens=[], is_half=False)
+    return StoredTokenizer(tokenizer.backend_tokenizer.to_str().encode(), description)
+
+
+def pieces_of(source, prompt, tokens):
+    pieces = Pieces(source.text_of, prompt)
+    return [piece for piece in [*map(pieces.add, tokens), pieces.rest()] if piece]
 
 
 @pytest.mark.parametrize("make", [byte_fallback_tokenizer, tiny_tokenizer])
@@ -41,19 +48,19 @@ def test_any_text_after_any_prompt_comes_back_whole(make):
     source, draw = source_with(make()), random.Random(0)
     for _ in range(200):
         prompt, answer = ("".join(draw.choices("ab  \né鳥鯨🙂\ufffd", k=draw.randint(1, n))) for n in (5, 30))
-        assert "".join(source.pieces(source.encode(prompt, raw=True), source.encode(answer, raw=True))) == answer
+        assert "".join(pieces_of(source, source.encode(prompt, raw=True), source.encode(answer, raw=True))) == answer
 
 
 def test_each_character_comes_with_its_last_byte():
     source, text = source_with(byte_fallback_tokenizer()), "鰻🙂é\n" * 12
-    assert list(source.pieces(source.encode("a鳥鯨", raw=True), source.encode(text, raw=True))) == list(text)
+    assert list(pieces_of(source, source.encode("a鳥鯨", raw=True), source.encode(text, raw=True))) == list(text)
 
 
 def test_broken_bytes_spoil_nothing_that_came_before_or_follows_a_word():
     source = source_with(byte_fallback_tokenizer())
     bird, a = source.encode("鳥", raw=True), source.encode("a", raw=True)
-    assert "".join(source.pieces(bird, bird + bird[:1])) == "鳥\ufffd"
-    assert "".join(source.pieces(bird, bird + bird[1:2] + a + bird)) == "鳥\ufffda鳥"
+    assert "".join(pieces_of(source, bird, bird + bird[:1])) == "鳥\ufffd"
+    assert "".join(pieces_of(source, bird, bird + bird[1:2] + a + bird)) == "鳥\ufffda鳥"
 
 
 @pytest.mark.parametrize(
@@ -68,7 +75,9 @@ def test_broken_bytes_spoil_nothing_that_came_before_or_follows_a_word():
     ],
 )
 def test_what_may_start_a_stop_string_is_held_back(stops, pieces, shown):
-    assert list(cut_at(stops, pieces)) == shown
+    cut = Cut(stops)
+    passed = [cut.add(piece) for piece in pieces if not cut.is_found]
+    assert [piece for piece in (*passed, cut.held) if piece] == shown
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,12 @@
 """Tiny random language models, and a tokenizer for them."""
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
+
+from devfw.language.sampling import Sampling
+from devfw.language.text import Ending
 
 VOCABULARY = 264
 _SIZES = {
@@ -93,3 +97,13 @@ def greedy(module, prompt, count):
     for _ in range(count):
         text.append(int(module(torch.tensor([text]), use_cache=False).logits[0, -1].argmax()))
     return text[len(prompt) :]
+
+
+def logits_after(model, text):
+    """What a LanguageModel gives for one more token. It reads only what its cache lacks."""
+    engine, taken = model._engine, []
+    answer = engine.answer(text, Sampling(1, temperature=1), Ending.of(()), as_text=False)
+    take = answer.take
+    answer.take = lambda logits: (taken.append(np.array(logits)), take(logits))
+    list(engine.parts(answer))
+    return taken[0]

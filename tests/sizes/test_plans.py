@@ -69,7 +69,7 @@ def test_a_language_model_reads_prompts_of_any_length_with_few_plans(resizable):
         for length in (20, 50, 90, 120, 150, 180, 230):
             prompt = some_tokens(length)
             assert list(model.tokens(prompt, max_new_tokens=2, stop=())) == greedy(module, prompt, 2)
-            counts.append(plans(model._decoder.model))
+            counts.append(plans(model._engine.decoder.model))
         assert counts[2] == counts[-1]
 
 

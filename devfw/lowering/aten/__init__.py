@@ -10,6 +10,7 @@ from devfw.lowering.aten import (  # noqa: F401
     backward,
     bags,
     boxes,
+    caches,
     control,
     convolution,
     counted,

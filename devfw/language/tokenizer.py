@@ -1,0 +1,110 @@
+"""Between text and tokens, by the tokenizer in a .dfw file or by one of transformers."""
+
+from __future__ import annotations
+
+import abc
+import importlib.util
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from devfw.errors import InputError, ProgramError, Unsupported
+from devfw.language.stored import Description
+from devfw.support.wording import cause
+
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+
+class Tokenizer(abc.ABC):
+    has_template: bool
+    _start: int | None
+    _unknown: int | None
+
+    @abc.abstractmethod
+    def _ids(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    @abc.abstractmethod
+    def _rendered(self, messages: Messages) -> str: ...
+
+    @abc.abstractmethod
+    def text_of(self, tokens: list[int], *, skip_special_tokens: bool = True) -> str: ...
+
+    @abc.abstractmethod
+    def spelling(self, token: int) -> str:
+        """The token as the vocabulary has it."""
+
+    def encode(self, prompt: Prompt, *, raw: bool) -> list[int]:
+        """Text is a user's message if the model has a chat template, unless `raw`."""
+        if isinstance(prompt, str) and self.has_template and not raw:
+            prompt = [{"role": "user", "content": prompt}]
+        try:
+            text = prompt if isinstance(prompt, str) else self._rendered(list(prompt))
+            tokens = self._ids(text, add_special_tokens=isinstance(prompt, str))
+        except Exception as error:
+            raise InputError(f"the prompt must be valid text, or messages for a chat model. {cause(error)}") from error
+        return tokens or [token for token in [self._start] if token is not None]
+
+    def special_ids(self, strings: Iterable[str]) -> set[int]:
+        """The tokens that are spelled like one of `strings`, and that no text shows."""
+        try:
+            spelled = [self._ids(string, add_special_tokens=False) for string in strings]
+        except (TypeError, ValueError) as error:
+            raise InputError(f"stop takes valid text. {cause(error)}") from error
+        singles = {ids[0] for ids in spelled if len(ids) == 1} - {self._unknown}
+        return {token for token in singles if self.text_of([token]) != self.text_of([token], skip_special_tokens=False)}
+
+
+class StoredTokenizer(Tokenizer):
+    def __init__(self, serialized: bytes, description: Description) -> None:
+        if not all(map(importlib.util.find_spec, ("jinja2", "tokenizers"))):
+            raise Unsupported("text needs the packages tokenizers and jinja2: install devfw with its extra `chat`.")
+        import tokenizers
+
+        try:
+            self._core = tokenizers.Tokenizer.from_buffer(serialized)
+        except Exception as error:
+            raise ProgramError(f"the model's tokenizer is damaged, or too new for this tokenizers. {error}") from error
+        self._core.no_truncation()
+        self._core.no_padding()
+        self._template, self._special = description.chat_template, description.special_tokens
+        self.has_template = bool(self._template)
+        self._start, self._unknown = (
+            self._core.token_to_id(self._special[name]) if name in self._special else None
+            for name in ("bos_token", "unk_token")
+        )
+
+    def _ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Only the form for batches lets other threads run meanwhile.
+        return list(self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def _rendered(self, messages: Messages) -> str:
+        from devfw.language.template import render
+
+        if not self._template:
+            raise ValueError("the model has no chat template")
+        return render(self._template, messages, self._special)
+
+    def text_of(self, tokens: list[int], *, skip_special_tokens: bool = True) -> str:
+        return str(self._core.decode(tokens, skip_special_tokens=skip_special_tokens))
+
+    def spelling(self, token: int) -> str:
+        return self._core.id_to_token(token) or ""
+
+
+class TransformersTokenizer(Tokenizer):
+    def __init__(self, tokenizer: Any) -> None:
+        self._own, self.has_template = tokenizer, bool(tokenizer.chat_template)
+        self._start, self._unknown = tokenizer.bos_token_id, tokenizer.unk_token_id
+
+    def _ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return list(self._own(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+
+    def _rendered(self, messages: Messages) -> str:
+        return str(self._own.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+
+    def text_of(self, tokens: list[int], *, skip_special_tokens: bool = True) -> str:
+        options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+        return str(self._own.decode(tokens, **options))
+
+    def spelling(self, token: int) -> str:
+        return self._own.convert_ids_to_tokens(token) or ""
