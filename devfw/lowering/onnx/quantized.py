@@ -254,18 +254,18 @@ def matmul_n_bits(
 ) -> Node:
     require(bits in (2, 4, 8) and x.shape[-1] == K, f"{x} does not fit a weight of {K} by {N} in {bits} bits")
     codes, scales = ops.reshape(codes, (N, -1)), ops.reshape(scales, (N, -1))
-    rows, blocks, offsets = ops.cast(x, FLOAT32), scales.shape[1], None
+    rows, blocks, middle = ops.cast(x, FLOAT32), scales.shape[1], 2 ** (bits - 1)
     if zeros is not None:
         zeros = ops.reshape(zeros, (N, -1))
-        zeros = _unpacked(zeros, bits, blocks) if zeros.dtype == UINT8 else ops.cast(zeros, FLOAT32) - 2 ** (bits - 1)
-        offsets = -zeros * ops.cast(scales, FLOAT32)
+        zeros = _unpacked(zeros, bits, blocks) + middle if zeros.dtype == UINT8 else ops.cast(zeros, FLOAT32)
     if groups is None and bits > 2 and all(part is None or ops.is_fixed(part) for part in (codes, scales, zeros)):
         rows = ops.pad(rows, [(0, 0)] * (x.ndim - 1) + [(0, blocks * block_size - K)])
+        offsets = None if zeros is None else -zeros * ops.cast(scales, FLOAT32)
         weight = ops.dequantize(codes, scales, bits=bits, offsets=offsets)
     else:
         groups = ops.narrow(iota(K) / block_size if groups is None else groups, 0, 0, K)
-        weight = _unpacked(codes, bits, K) * ops.gather(ops.cast(scales, FLOAT32), groups, 1)
-        weight = weight if offsets is None else weight + ops.gather(offsets, groups, 1)
+        steps = _unpacked(codes, bits, K) - (0 if zeros is None else ops.gather(zeros, groups, 1) - middle)
+        weight = steps * ops.gather(ops.cast(scales, FLOAT32), groups, 1)
     result = wide_matmul(rows, transpose(weight))
     return ops.cast(result if bias is None else result + ops.cast(bias, FLOAT32), x.dtype)
 
