@@ -48,6 +48,8 @@ _OTHER_FORMATS = {
     ".gguf": "a GGUF model",
     ".tflite": "a TensorFlow Lite model",
 }
+# One byte is too little to overrule these names.
+_NO_ONNX = {*_OTHER_FORMATS, *(reader.suffix for reader in READERS)} - {".onnx"}
 _WHAT_TO_GIVE = "devfw reads .pte, .pt2, .onnx and .dfw files"
 
 
@@ -66,7 +68,7 @@ def read_program(path: PathName, data: PathName | Sequence[PathName] | None = No
 def _read(path: Path, data_paths: Sequence[Path], trusted: bool) -> Program:
     content = open_file(path)
     reader = next((reader for reader in READERS if reader.recognizes(content)), None)
-    if reader is None or (reader.suffix == ".onnx" and path.suffix.lower() in _OTHER_FORMATS):
+    if reader is None or (reader.suffix == ".onnx" and path.suffix.lower() in _NO_ONNX):
         raise _refusal(path, content)
     if reader.runs_code:
         _allow_code(path, trusted)
