@@ -5,7 +5,7 @@ import numpy as np
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOAT32, Array, DType
 from devfw.lowering.aten import fourier
-from devfw.lowering.aten.common import along, axis_of, positions, require, select
+from devfw.lowering.aten.common import along, axis_of, equal, iota, positions, require, select
 from devfw.lowering.aten.joins import stack
 from devfw.lowering.aten.views import windows
 from devfw.lowering.onnx.entry import Number, onnx
@@ -44,7 +44,10 @@ def stft(x: Node, step: Number, window: Node | None = None, length: Number = Non
     signal = ops.widen(x if x.ndim == 3 else stack([x], -1))
     frames = windows(signal, 1, length or (x.shape[1] if window is None else window.size), step)
     frames = frames if window is None else frames * along(ops.widen(window), 2, 4)
-    return ops.cast(dft(frames, opset=20, onesided=onesided), x.dtype)
+    bins = dft(frames, opset=20, onesided=onesided)
+    # torch exports atan2 with the test `imag > 0`. An exact zero, as in the first bin, would give -pi for torch's pi.
+    is_zero = along(equal(iota(2), 1), 3, 4) & equal(bins, 0)
+    return ops.cast(ops.where(is_zero, float(np.finfo(FLOAT32).tiny), bins), x.dtype)
 
 
 def _mel_filters(count: int, length: int, rate: int, lowest: float, highest: float) -> Array:
