@@ -64,7 +64,7 @@ def live_allocations():
 def test_running_out_of_memory_at_any_allocation_leaks_nothing(driver):
     failures = 0
     while True:
-        driver.fail("vkAllocateMemory", OUT_OF_DEVICE_MEMORY, after=failures)
+        driver.fail("vkAllocateMemory", OUT_OF_DEVICE_MEMORY, after=failures, times=100)
         try:
             check(layer, X, on=target(mappable_memory_size=0))
             break

@@ -1,6 +1,7 @@
 """A logical device and its one queue."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ class LogicalDevice:
         self.physical = physical
         self.lost = False
         self.allocated_bytes = 0
+        self.heap_bytes: Counter[int] = Counter()
         self.allocations = 0
         self.accounting = threading.RLock()
         self.handle = handle = self._create()

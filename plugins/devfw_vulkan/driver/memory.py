@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,15 +26,24 @@ _USAGE = (
     | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
+_ADDRESSABLE = api.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT
 _WHOLE = 2**64 - 1
 
 
 class Memory(enum.Enum):
-    """Each kind's flags: those that it needs, those that it likes, and those that it would rather not have."""
+    """Each kind's flags: those that it needs, those that it likes in order, and those that it would rather not have."""
 
-    DEVICE = (0, _LOCAL, _VISIBLE)
-    MAPPED = (_LOCAL | _VISIBLE, _COHERENT, 0)
-    HOST = (_VISIBLE, _CACHED, _LOCAL)  # Reading write-combined memory crawls.
+    DEVICE = (0, (_LOCAL,), _VISIBLE)
+    # For weights, where the host and the device have the same memory. It is mapped if it can be.
+    UNIFIED = (0, (_LOCAL, _VISIBLE), _CACHED)
+    MAPPED = (_LOCAL | _VISIBLE, (_COHERENT,), 0)
+    HOST = (_VISIBLE, (_CACHED,), _LOCAL)  # Reading write-combined memory crawls.
+
+
+class _Type(NamedTuple):
+    number: int
+    flags: int
+    heap: int
 
 
 def aligned(nbytes: int) -> int:
@@ -46,45 +58,29 @@ class Allocation:
         self.buffer, destroy_buffer = device.child(self, "Buffer", vk.VkBufferCreateInfo(size=size, usage=_USAGE))
         needs = vk.VkMemoryRequirements()
         api.lib.vkGetBufferMemoryRequirements(device.handle, self.buffer, ffi.addressof(needs))
-        index, flags = self._memory_type(needs, kind)
-        addressable = vk.VkMemoryAllocateFlagsInfo(flags=api.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
-        info = vk.VkMemoryAllocateInfo(pNext=addressable, allocationSize=needs.size, memoryTypeIndex=index)
         try:
-            memory = api.create("vkAllocateMemory", device.handle, info, "VkDeviceMemory")
+            memory, chosen = _from_any_heap(device, needs, kind)
         except BaseException:
             destroy_buffer()
             raise
-        _count(device, size, 1)
+        _count(device, chosen.heap, size, 1)
 
         def release() -> None:
             destroy_buffer()
             api.lib.vkFreeMemory(device.handle, memory, NULL)
-            _count(device, size, -1)
+            _count(device, chosen.heap, size, -1)
 
         self.free = api.on_release(self, release)
         api.call("vkBindBufferMemory", device.handle, self.buffer, memory, 0)
         where = vk.VkBufferDeviceAddressInfo(buffer=self.buffer)
         self.address: int = api.lib.vkGetBufferDeviceAddress(device.handle, ffi.addressof(where))
-        self.coherent = bool(flags & _COHERENT)
+        self.coherent = bool(chosen.flags & _COHERENT)
         self._range = vk.VkMappedMemoryRange(memory=memory, size=_WHOLE)
-        if kind is not Memory.DEVICE:
+        self.is_mapped = kind is not Memory.DEVICE and bool(chosen.flags & _VISIBLE)
+        if self.is_mapped:
             pointer = ffi.new("void**")
             api.call("vkMapMemory", device.handle, memory, 0, _WHOLE, 0, pointer)
             self.bytes: Array = np.frombuffer(ffi.buffer(pointer[0], size), np.uint8)
-
-    def _memory_type(self, needs: vk.VkMemoryRequirements, kind: Memory) -> tuple[int, int]:
-        needed, liked, avoided = kind.value
-        memory = self._device.physical.memory
-        usable = [
-            (index, int(option.propertyFlags))
-            for index, option in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
-            if needs.memoryTypeBits >> index & 1
-            and option.propertyFlags & needed == needed
-            and memory.memoryHeaps[option.heapIndex].size >= needs.size
-        ]
-        if not usable:
-            raise OutOfMemory(f"{self._device.physical.name} has no memory that could hold {needs.size:,} bytes")
-        return min(usable, key=lambda option: (not option[1] & liked, option[1] & avoided, not option[1] & _COHERENT))
 
     def flush(self) -> None:
         """Let the device see what the host has written."""
@@ -97,10 +93,54 @@ class Allocation:
             api.call("vkInvalidateMappedMemoryRanges", self._device.handle, 1, ffi.addressof(self._range))
 
 
-def _count(device: LogicalDevice, size: int, change: int) -> None:
+def _types(device: LogicalDevice, needs: Any, kind: Memory) -> list[_Type]:
+    """The best type in each heap that could serve, best first."""
+    (needed, liked, avoided), memory = kind.value, device.physical.memory
+    usable = [
+        _Type(number, int(option.propertyFlags), option.heapIndex)
+        for number, option in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
+        if needs.memoryTypeBits >> number & 1
+        and option.propertyFlags & needed == needed
+        and memory.memoryHeaps[option.heapIndex].size >= needs.size
+    ]
+    usable.sort(key=lambda x: ([not x.flags & flag for flag in liked], x.flags & avoided, not x.flags & _COHERENT))
+    by_heap: dict[int, _Type] = {}
+    for option in usable:
+        by_heap.setdefault(option.heap, option)
+    return list(by_heap.values())
+
+
+def _from_any_heap(device: LogicalDevice, needs: Any, kind: Memory) -> tuple[Any, _Type]:
+    """When one heap is full, the next. Some drivers overfill a heap and then page, so those with room come first."""
+    heaps, addressable = device.physical.memory.memoryHeaps, vk.VkMemoryAllocateFlagsInfo(flags=_ADDRESSABLE)
+    options = _types(device, needs, kind)
+    options.sort(key=lambda option: device.heap_bytes[option.heap] + needs.size > heaps[option.heap].size)
+    for option in options:
+        info = vk.VkMemoryAllocateInfo(pNext=addressable, allocationSize=needs.size, memoryTypeIndex=option.number)
+        try:
+            memory = api.create("vkAllocateMemory", device.handle, info, "VkDeviceMemory")
+        except OutOfMemory:
+            if option is options[-1]:
+                raise
+            continue
+        if kind is Memory.DEVICE and not option.flags & _LOCAL and device.physical.attrs["device_type"] == "discrete":
+            _warn_of_overflow(device.physical.name)
+        return memory, option
+    raise OutOfMemory(f"{device.physical.name} has no memory that could hold {needs.size:,} bytes")
+
+
+@functools.cache  # So that it is said once.
+def _warn_of_overflow(name: str) -> None:
+    logging.getLogger("devfw.vulkan").warning(
+        "%s is full, so some tensors lie in host memory, which is far slower", name
+    )
+
+
+def _count(device: LogicalDevice, heap: int, size: int, change: int) -> None:
     with device.accounting:
         device.allocations += change
         device.allocated_bytes += change * size
+        device.heap_bytes[heap] += change * size
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,10 @@ _STAGING_BYTES = 16 << 20
 Items = Sequence[tuple[Region, Callable[[], Array]]]
 
 
+def _as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 class Courier:
     """Its staging buffer and its commands last, since making them takes far longer than a small transfer does."""
 
@@ -41,7 +45,7 @@ class Courier:
             staging, used = self._staging(sum(region.size for region, _ in items)), 0
             copies: list[tuple[Region, Region]] = []
             for region, make in items:
-                data, done = np.ascontiguousarray(make()).reshape(-1).view(np.uint8), 0
+                data, done = _as_bytes(make()), 0
                 while done < data.size:
                     if used == staging.size:
                         self._send(staging, copies)
@@ -83,9 +87,15 @@ class Courier:
 
 
 def upload(device: LogicalDevice, items: Items) -> None:
-    if items:
+    """Mapped regions are written in place, so no submitted work may be using them."""
+    for region, make in items:
+        if region.allocation.is_mapped:
+            region.bytes[:] = _as_bytes(make())
+    for allocation in {region.allocation for region, _ in items if region.allocation.is_mapped}:
+        allocation.flush()
+    if staged := [(region, make) for region, make in items if not region.allocation.is_mapped]:
         with contextlib.closing(Courier(device)) as courier:
-            courier.upload(items)
+            courier.upload(staged)
 
 
 def download(device: LogicalDevice, region: Region) -> Array:
