@@ -18,6 +18,8 @@ layout(constant_id = 9) const bool WHOLE_K = true;
 layout(constant_id = 10) const bool WHOLE_V = true;
 layout(constant_id = 11) const bool LIMITED = false;
 layout(constant_id = 12) const bool CAPPED = false;
+// For GPUs with few registers: nothing is in flight from one step to the next, and masks wait until they are needed.
+layout(constant_id = 13) const bool LEAN = false;
 
 SIZE(rows)
 SIZE(keys)
@@ -41,7 +43,7 @@ CHUNK_READER(v_chunk, read_v, WHOLE_V)
 const uint KEYS = LANES * CHUNK, TEAMS = THREADS / LANES, OWN_ROWS = ROWS / TEAMS;
 const uint VALUE_QUADS = VALUE_CHUNKS * CHUNK / 4, OWN_QUADS = (VALUE_QUADS + LANES - 1) / LANES;
 const uint K_PITCH = KEY_CHUNKS | 1, V_PITCH = VALUE_CHUNKS | 1, WEIGHT_PITCH = LANES | 1;
-const uint PARTS_AT_ONCE = OWN_QUADS > 2 ? 2 : 8 / OWN_QUADS;
+const uint PARTS_AT_ONCE = LEAN ? 1 : OWN_QUADS > 2 ? 2 : 8 / OWN_QUADS;
 const uint K_LOADS = (KEYS * KEY_CHUNKS + THREADS - 1) / THREADS, V_LOADS = (KEYS * VALUE_CHUNKS + THREADS - 1) / THREADS;
 
 shared uvec4 q_tile[ROWS * K_PITCH];
@@ -55,6 +57,16 @@ shared uint last_limit;
 
 #define OWN_LANE (THREAD % LANES)
 #define OWN_ROW(i) (THREAD / LANES + (i) * TEAMS)
+#define FOR_EACH_LANE(statement)                                                     \
+    if (LEAN) {                                                                      \
+        [[dont_unroll]] for (uint four = 0; four < LANES; four += 4)                 \
+            [[unroll]] for (uint at = 0; at < 4; ++at) {                             \
+                const uint other = four + at;                                        \
+                statement;                                                           \
+            }                                                                        \
+    } else {                                                                         \
+        [[unroll]] for (uint other = 0; other < LANES; ++other) statement;           \
+    }
 
 uvec4 k_ahead[K_LOADS], v_ahead[V_LOADS];
 float scores[OWN_ROWS][CHUNK];
@@ -83,6 +95,14 @@ void fetch_values(const uint head, const uint first) {
         v_ahead[i] = v_chunk((head * keys() + key) * value_size() + at, wanted ? int(value_size() - at) : 0);
     }
 }
+
+void fetch_first(const uint head, const uint first) {
+    if (LEAN) return;
+    fetch_keys(head, first);
+    fetch_values(head, first);
+}
+
+float mask_at(const uint row, const uint key) { return read_mask(row * keys() + min(key, keys() - 1)); }
 
 // Only the first `wanted` rows are kept, and the rest become zeros.
 #define PUBLISH(ahead, loads, chunks, pitch, wanted)                                                              \
@@ -121,13 +141,13 @@ void combine_parts(const uint tile_index, const uint parts, const uint i) {
                 quads[part][j] = Partials(partial_sums()).at[start + min(OWN_LANE + j * LANES, VALUE_QUADS - 1)];
             top = max(top, sums[part].x);
         }
-        const float shift = shift_of(top), decay = exp(tops[i] - shift);
+        const float shift = shift_of(top), decay = exp_below_one(tops[i] - shift);
         tops[i] = top;
         totals[i] *= decay;
         [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j) results[i][j] *= decay;
         [[unroll]] for (uint part = 0; part < PARTS_AT_ONCE; ++part) {
             const bool is_new = first + part < parts;
-            const float weight = exp(sums[part].x - shift);
+            const float weight = exp_below_one(sums[part].x - shift);
             totals[i] += is_new ? weight * sums[part].y : 0.0;
             [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j)
                 results[i][j] += mix(vec4(0.0), weight * quads[part][j], bvec4(is_new));
@@ -141,10 +161,7 @@ void main() {
     const uint head = divide(tile_index, row_tiles()), first_row = remainder(tile_index, head, row_tiles()) * ROWS;
     // The later splits of a cache that is far from full have nothing to do, so they look at the limits first.
     const bool fetches_early = !(SPLIT && LIMITED) || split == 0;
-    if (fetches_early) {
-        fetch_keys(head, split * KEYS);
-        fetch_values(head, split * KEYS);
-    }
+    if (fetches_early) fetch_first(head, split * KEYS);
 
     uint own_rows[OWN_ROWS], limits[OWN_ROWS];
     [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) {
@@ -172,20 +189,18 @@ void main() {
     // Combining costs about as much as a step, so two steps are left to one workgroup.
     const uint parts = SPLIT && end > 2 * KEYS ? min((end + KEYS - 1) / KEYS, splits().x) : 1, stride = parts * KEYS;
     if (split >= parts) return;
-    if (!fetches_early) {
-        fetch_keys(head, split * KEYS);
-        fetch_values(head, split * KEYS);
-    }
+    if (!fetches_early) fetch_first(head, split * KEYS);
 
     [[dont_unroll]] for (uint first = split * KEYS; first < end; first += stride) {
         const uint own_key = first + OWN_LANE * CHUNK;
         float masks[OWN_ROWS][CHUNK];
         [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i)
-            [[unroll]] for (uint j = 0; j < CHUNK; ++j)
-                masks[i][j] = read_mask(own_rows[i] * keys() + min(own_key + j, keys() - 1));
+            [[unroll]] for (uint j = 0; j < CHUNK; ++j) masks[i][j] = LEAN ? 0.0 : mask_at(own_rows[i], own_key + j);
+        if (LEAN) fetch_keys(head, first);
         PUBLISH(k_ahead, K_LOADS, KEY_CHUNKS, K_PITCH, KEYS)
         barrier();
-        if (first + stride < end) fetch_keys(head, first + stride);
+        if (LEAN) fetch_values(head, first);
+        else if (first + stride < end) fetch_keys(head, first + stride);
         compute_scores();
 
         [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) {
@@ -193,6 +208,7 @@ void main() {
             [[unroll]] for (uint j = 0; j < CHUNK; ++j) {
                 float score = scores[i][j] * uintBitsToFloat(scale_bits());
                 if (CAPPED) score = tanh_float32(score) * uintBitsToFloat(cap_bits());
+                if (LEAN) masks[i][j] = mask_at(own_rows[i], own_key + j);
                 scores[i][j] = own_key + j < limits[i] ? score + masks[i][j] : -INFINITY;
                 top = max(top, scores[i][j]);
             }
@@ -202,17 +218,17 @@ void main() {
         // A cache may hold anything beyond the limit, and a weight of zero does not cancel an infinity.
         const uint filled = LIMITED ? end - first : KEYS;
         PUBLISH(v_ahead, V_LOADS, VALUE_CHUNKS, V_PITCH, filled)
-        if (first + stride < end) fetch_values(head, first + stride);
+        if (!LEAN && first + stride < end) fetch_values(head, first + stride);
 
         [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) {
             float top = tops[i];
-            [[unroll]] for (uint other = 0; other < LANES; ++other) top = max(top, row_parts[OWN_ROW(i)][other]);
-            const float shift = shift_of(top), decay = exp(tops[i] - shift);
+            FOR_EACH_LANE(top = max(top, row_parts[OWN_ROW(i)][other]))
+            const float shift = shift_of(top), decay = exp_below_one(tops[i] - shift);
             tops[i] = top;
             totals[i] *= decay;
             [[unroll]] for (uint j = 0; j < OWN_QUADS; ++j) results[i][j] *= decay;
             [[unroll]] for (uint j = 0; j < CHUNK; ++j) {
-                scores[i][j] = exp(scores[i][j] - shift);
+                scores[i][j] = exp_below_one(scores[i][j] - shift);
                 totals[i] += scores[i][j];
             }
             weight_tile[OWN_ROW(i) * WEIGHT_PITCH + OWN_LANE] = weight_chunk(i);
@@ -225,7 +241,7 @@ void main() {
     barrier();
     [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i) {
         totals[i] = 0.0;
-        [[unroll]] for (uint other = 0; other < LANES; ++other) totals[i] += row_parts[OWN_ROW(i)][other];
+        FOR_EACH_LANE(totals[i] += row_parts[OWN_ROW(i)][other])
     }
     if (parts > 1) {
         [[unroll]] for (uint i = 0; i < OWN_ROWS; ++i)

@@ -16,6 +16,7 @@ layout(constant_id = 6) const uint STEP_CHUNKS = 2;
 layout(constant_id = 7) const uint WORKERS_M = 1;
 layout(constant_id = 8) const uint WORKERS_N = 1;
 layout(constant_id = 9) const uint SLICES = 1;
+layout(constant_id = 10) const bool OUTER = false;  // See lib/gemm_scalar.glsl.
 layout(constant_id = 11) const uint PASSES = 1;  // The sums leave through shared memory, in this many bands of rows.
 layout(constant_id = 12) const uint SHARED_CHUNKS = 1;
 layout(constant_id = 13) const bool SPLIT = false;
@@ -67,6 +68,11 @@ uvec4 a_ahead[A_LOADS], b_ahead[B_LOADS];
 Run runs_ahead[B_LOADS];  // Packed weights, in the place of `b_ahead`. Their pitch is 1, so `b_start` is a column.
 uint slice, worker_m, worker_n;
 
+// A thread fetches one chunk of each of its lines of an operand. The inner product says which row or column a line is.
+void put_whole(const uint start, const uint i, const uvec4 chunk) {
+    tile[start + THREAD / STEP_CHUNKS * PITCH + THREAD % STEP_CHUNKS + i * LOAD_ROWS * PITCH] = chunk;
+}
+
 #ifdef COOPERATIVE
 #include "lib/gemm_cooperative.glsl"
 #else
@@ -75,24 +81,40 @@ uint slice, worker_m, worker_n;
 
 uint pixel_offset(const uvec3 at) { return ((at.x * image().y + at.y) * image().z + at.z) * channels(); }
 
+// The picture that row `m` of a convolution belongs to, and the corner of its window.
+uvec4 window_at(const uint m) {
+    const uint line = divide(m, out_width()), plane = divide(line, out_height());
+    const uint picture = WINDOW_RANK == 3 ? divide(plane, out_depth()) : plane;
+    const uint z = WINDOW_RANK == 3 ? remainder(plane, picture, out_depth()) : 0;
+    const uvec3 at = uvec3(z, remainder(line, plane, out_height()), remainder(m, line, out_width()));
+    return uvec4(picture, at * stride() - padding());
+}
+
+// How far step `k` lies from a window's corner: in elements, and in pixels on each axis.
+uvec4 tap_at(const uint k) {
+    const uint tap = divide(k, group_channels()), line = tap / window().z;
+    const uint z = WINDOW_RANK == 3 ? line / window().y : 0;
+    const uvec3 reach = uvec3(z, line - z * window().y, tap % window().z) * dilation();
+    return uvec4(pixel_offset(reach) + remainder(k, tap, group_channels()), reach);
+}
+
+#include "lib/gemm_across.glsl"
+
 // Rows and columns past the edge repeat the last one: their sums are never written.
 void locate(const uint batch, const uint first_m, const uint first_n) {
     [[unroll]] for (uint i = 0; i < A_LOADS; ++i) {
-        const uint m = min(first_m + THREAD / STEP_CHUNKS + i * LOAD_ROWS, rows() - 1);
+        const uint m = min(first_m + row_of_line(THREAD / STEP_CHUNKS + i * LOAD_ROWS), rows() - 1);
         a_start[i] = batch * a_batch_stride();
         if (WINDOW_RANK == 0) {
             a_start[i] += m * depth();
         } else {
-            const uint line = divide(m, out_width()), plane = divide(line, out_height());
-            const uint picture = WINDOW_RANK == 3 ? divide(plane, out_depth()) : plane;
-            const uint z = WINDOW_RANK == 3 ? remainder(plane, picture, out_depth()) : 0;
-            const uvec3 at = uvec3(z, remainder(line, plane, out_height()), remainder(m, line, out_width()));
-            corner[i] = at * stride() - padding();
-            a_start[i] += pixel_offset(corner[i] + uvec3(picture * image().x, 0, 0));
+            const uvec4 at = window_at(m);
+            corner[i] = at.yzw;
+            a_start[i] += pixel_offset(corner[i] + uvec3(at.x * image().x, 0, 0));
         }
     }
     [[unroll]] for (uint i = 0; i < B_LOADS; ++i) {
-        const uint n = first_n + column_of_row(THREAD / STEP_CHUNKS + i * LOAD_ROWS);
+        const uint n = first_n + column_of_line(THREAD / STEP_CHUNKS + i * LOAD_ROWS);
         b_start[i] = (batch * columns() + min(n, columns() - 1)) * b_pitch();
     }
 }
@@ -104,13 +126,11 @@ bool loads_row(const uint i, const uint tile_rows) {
 void fetch_window(const uint first_k, const uint end) {
     [[unroll]] for (uint i = 0; i < A_LOADS; ++i) a_ahead[i] = uvec4(0);
     [[unroll]] for (uint element = 0; element < (WHOLE_A ? 1 : CHUNK); ++element) {
-        const uint k = first_k + element, tap = divide(k, group_channels()), line = tap / window().z;
-        const uint z = WINDOW_RANK == 3 ? line / window().y : 0;
-        const uvec3 reach = uvec3(z, line - z * window().y, tap % window().z) * dilation();
-        const uint offset = pixel_offset(reach) + remainder(k, tap, group_channels());
+        const uint k = first_k + element;
+        const uvec4 tap = tap_at(k);
         [[unroll]] for (uint i = 0; i < A_LOADS; ++i) {
-            if (all(bvec3(k < end, loads_row(i, TILE_M), all(lessThan(corner[i] + reach, image()))))) {
-                const uvec4 got = read_a(a_start[i] + offset);
+            if (all(bvec3(k < end, loads_row(i, TILE_M), all(lessThan(corner[i] + tap.yzw, image()))))) {
+                const uvec4 got = read_a(a_start[i] + tap.x);
                 a_ahead[i] = WHOLE_A ? got : with_element(a_ahead[i], element, got.x);
             }
         }
@@ -120,10 +140,12 @@ void fetch_window(const uint first_k, const uint end) {
 void fetch(const uint first_k, const uint end) {
     const uint k = first_k + THREAD % STEP_CHUNKS * CHUNK;
     const int left = int(end - k);
-    [[unroll]] for (uint i = 0; i < B_LOADS; ++i) {
+    fetch_blocks(first_k, end);
+    [[unroll]] for (uint i = 0; i < (ACROSS_B == 0 ? B_LOADS : 0); ++i) {
         if (CODE_BITS == 0) b_ahead[i] = weight_chunk(b_start[i] + k, loads_row(i, TILE_N) ? left : 0);
         else runs_ahead[i] = loads_row(i, TILE_N) && left > 0 ? fetch_run(b_start[i], k, CHUNK) : NO_RUN;
     }
+    if (ACROSS_A != 0) return;
     if (WINDOW_RANK != 0) {
         fetch_window(k, end);
     } else {
@@ -133,13 +155,13 @@ void fetch(const uint first_k, const uint end) {
 }
 
 void publish(const uint first_k) {
-    const uint own = THREAD / STEP_CHUNKS * PITCH + THREAD % STEP_CHUNKS;
-    [[unroll]] for (uint i = 0; i < A_LOADS; ++i)
-        if (loads_row(i, TILE_M)) tile[own + i * LOAD_ROWS * PITCH] = a_ahead[i];
-    [[unroll]] for (uint i = 0; i < B_LOADS; ++i) {
+    publish_blocks();
+    [[unroll]] for (uint i = 0; i < (ACROSS_A == 0 ? A_LOADS : 0); ++i)
+        if (loads_row(i, TILE_M)) put(0, TILE_M, i, a_ahead[i]);
+    [[unroll]] for (uint i = 0; i < (ACROSS_B == 0 ? B_LOADS : 0); ++i) {
         const uint k = first_k + THREAD % STEP_CHUNKS * CHUNK;
         const uvec4 chunk = CODE_BITS == 0 ? b_ahead[i] : unpack_run(runs_ahead[i], b_start[i], k, CHUNK);
-        if (loads_row(i, TILE_N)) tile[B_START + own + i * LOAD_ROWS * PITCH] = chunk;
+        if (loads_row(i, TILE_N)) put(B_START, TILE_N, i, chunk);
     }
 }
 
@@ -157,6 +179,7 @@ void main() {
     worker_m = WORKER / WORKERS_N % WORKERS_M;
     slice = SLICES == 1 ? 0 : WORKER / (WORKERS_N * WORKERS_M);
     locate(batch, first_m, first_n);
+    locate_blocks(batch, first_m, first_n);
     clear_sums();
 
     fetch(begin, end);
@@ -174,7 +197,7 @@ void main() {
         barrier();
         for (uint item = THREAD; item < PASS_ROWS * QUADS; item += THREADS) {
             const uint row = item / QUADS, quad = item % QUADS;
-            const uint m = first_m + pass * PASS_ROWS + row, n = first_n + quad * 4;
+            const uint m = first_m + row_in_tile(pass * PASS_ROWS + row), n = first_n + quad * 4;
             if (m >= rows() || n >= columns()) continue;
             vec4 sum = uintBitsToFloat(tile[row * SUM_PITCH + quad]);
             [[unroll]] for (uint other = 1; other < SLICES; ++other)
@@ -182,14 +205,14 @@ void main() {
             if (SPLIT) {
                 Partials(partial_sums()).at[partials + (split * TILE_M + pass * PASS_ROWS) * QUADS + item] = sum;
             } else {
-                write_quad(out_start + m * out_pitch() + n, sum, columns() - n);
+                write_quad(out_start + result_row(m) * out_pitch() + n, sum, columns() - n);
             }
         }
     }
 
     if (!SPLIT || !arrives_last(tile_index, splits().x)) return;
     for (uint item = THREAD; item < TILE_M * QUADS; item += THREADS) {
-        const uint m = first_m + item / QUADS, n = first_n + item % QUADS * 4;
+        const uint m = first_m + row_in_tile(item / QUADS), n = first_n + item % QUADS * 4;
         if (m >= rows() || n >= columns()) continue;
         vec4 sum = vec4(0.0);
         for (uint first = 0; first < splits().x; first += 4) {
@@ -201,6 +224,6 @@ void main() {
             }
             sum += (parts[0] + parts[1]) + (parts[2] + parts[3]);
         }
-        write_quad(out_start + m * out_pitch() + n, sum, columns() - n);
+        write_quad(out_start + result_row(m) * out_pitch() + n, sum, columns() - n);
     }
 }

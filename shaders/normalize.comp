@@ -37,6 +37,10 @@ float across_team(const float own, const bool largest, const uint turn) {
     return total;
 }
 
+vec4 exponentials(const vec4 x) {
+    return vec4(exp_below_one(x.x), exp_below_one(x.y), exp_below_one(x.z), exp_below_one(x.w));
+}
+
 bool holds(const uint load) { return (THREAD % LANES + load * LANES) * WIDTH < row_length(); }
 
 float across_row(const vec4 values[LOADS], const bool largest, const uint turn) {
@@ -59,7 +63,7 @@ void main() {
     if (KIND == LAYER_NORM) center = div_float32(center, float(row_length()));
     [[unroll]] for (uint i = 0; i < LOADS; ++i) {
         x[i] -= center;
-        terms[i] = is_softmax ? exp(x[i]) : x[i] * x[i];
+        terms[i] = is_softmax ? exponentials(x[i]) : x[i] * x[i];
     }
     const float total = across_row(terms, false, 1);
     const float factor = is_softmax ? 1.0 / total : inversesqrt(total / float(row_length()) + uintBitsToFloat(epsilon_bits()));

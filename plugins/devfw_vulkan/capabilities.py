@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from devfw import ConfigError
+from devfw_vulkan.families import FAMILIES, Family
 from devfw_vulkan.linker import MAX_PUSH_WORDS
 
 # What Vulkan promises of every device. The last resort of every kernel rule fits in these.
@@ -23,6 +24,7 @@ _LEAST = {**GUARANTEED, "max_workgroup_count": 1, "max_allocation_size": 1 << 16
 
 @dataclass(frozen=True)
 class Capabilities:
+    family: Family
     threads: int  # A power of two.
     shared_bytes: int
     push_words: int
@@ -31,11 +33,14 @@ class Capabilities:
     mappable_bytes: int
     units: int
     matrix: tuple[int, int, int] | None  # The cooperative matrix's M, N and K.
+    prefers_matrices: bool  # Otherwise only the tuner chooses them.
     subgroup_size: int
     integer_dots: bool  # Whether a dot product of four bytes is one instruction.
     preserves_inf_nan: bool
     software: bool
     splits: bool  # Whether workgroups may share a tile: see shaders/lib/splits.glsl.
+    is_unified: bool  # Whether the host and the device have the same memory.
+    corrections: tuple[tuple[tuple[int, ...], float], ...] = ()  # Tilings, with their timings over their estimates.
 
     @staticmethod
     def of(real: Mapping[str, Any], asked: Mapping[str, Any], *, cooperative: bool) -> Capabilities:
@@ -47,14 +52,20 @@ class Capabilities:
                     f"the target's {name} is {attrs[name]}, and the Vulkan backend needs at least {least}"
                 )
 
+        if attrs["family"] not in FAMILIES:
+            raise ConfigError(f"the target's family is {attrs['family']!r}, which is none of {', '.join(FAMILIES)}")
+        family = FAMILIES[attrs["family"]]
+
         def lower(name: str) -> Any:
             return min(real[name], attrs[name])
 
         offered = {tuple(shape) for shape in real["cooperative_matrix_shapes"]}
         shapes = [shape for shape in attrs["cooperative_matrix_shapes"] if shape in offered and set(shape) <= {8, 16}]
-        threads = min(lower("max_num_threads"), lower("max_block_size_x"))
+        threads = min(lower("max_num_threads"), lower("max_block_size_x"), family.threads)
         cooperative = cooperative and 4 * real["cooperative_matrix_subgroup_size"] <= threads
+        cooperative = cooperative and family.matrices is not False
         return Capabilities(
+            family=family,
             threads=1 << threads.bit_length() - 1,
             shared_bytes=lower("max_shared_memory_per_block"),
             push_words=min(lower("max_push_constants_size") // 4, MAX_PUSH_WORDS),
@@ -64,12 +75,14 @@ class Capabilities:
             mappable_bytes=lower("mappable_memory_size"),
             units=attrs["compute_units"],
             matrix=max(shapes) if shapes and cooperative and lower("supports_float16") else None,
+            prefers_matrices=bool(family.matrices),
             subgroup_size=real["cooperative_matrix_subgroup_size"],
             integer_dots=lower("supports_integer_dot_product") and attrs["accelerates_integer_dot_product"],
             preserves_inf_nan=lower("preserves_inf_nan"),
             software=attrs["device_type"] == "software",
             # A software driver gains nothing, and before Metal 3.2 one workgroup need not see what another wrote.
             splits=attrs["device_type"] != "software" and "MoltenVK" not in (real["driver_name"], attrs["driver_name"]),
+            is_unified=attrs["device_type"] in ("integrated", "software") and lower("mappable_memory_size") > 0,
         )
 
     def without_matrices(self) -> Capabilities:

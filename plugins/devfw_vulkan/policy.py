@@ -5,7 +5,8 @@ Any hook can read any expression, so this is about speed alone: a heavy kernel r
 
 from devfw.ir import Node
 from devfw.kit import Expr, Policy, walk
-from devfw_vulkan.kernels import matvec
+from devfw_vulkan.kernels import gemm, matvec
+from devfw_vulkan.kernels.across import across
 from devfw_vulkan.kernels.operands import is_vectorized, transposed
 
 _CHEAP = {"load", "literal", "add", "sub", "mul", "narrow"}
@@ -20,8 +21,15 @@ def _is_cheap(operand: Expr) -> bool:
     return len(parts) <= 6 and all(part.op in _CHEAP and not (part.place and part.args) for part in parts)
 
 
+def _is_tiled(anchor: Node) -> bool:
+    """Whether gemm.comp takes it."""
+    return gemm.suits(anchor) if anchor.op == "conv" else anchor.op == "matmul" and not matvec.suits(anchor)
+
+
 class ShaderPolicy(Policy):
     def reads(self, anchor: Node, position: int, operand: Expr) -> bool:
+        if _is_tiled(anchor) and across(anchor, position, operand):
+            return True
         if anchor.op in ("matmul", "normed_matmul"):
             return self._matmul_reads(anchor, position, operand)
         if anchor.op in ("conv", "pool"):

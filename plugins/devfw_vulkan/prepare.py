@@ -2,17 +2,19 @@
 
 import contextlib
 import logging
+from dataclasses import replace
 
 import numpy as np
 
 import devfw.cache
 from devfw import Store, Target
 from devfw.ir import Graph, dtypes, evaluate, ops
-from devfw_vulkan import steps
+from devfw_vulkan import calibration, steps
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser, Habits, read_winners
 from devfw_vulkan.context import Context, capabilities
 from devfw_vulkan.driver.pipelines import PipelineFailed
+from devfw_vulkan.families import FAMILIES
 from devfw_vulkan.options import Options
 from devfw_vulkan.plan import Job, Plan
 
@@ -20,7 +22,8 @@ _log = logging.getLogger("devfw.vulkan")
 
 
 def prepare(graph: Graph, target: Target, options: Options, store: Store) -> Plan:
-    context, limits = Context.of(target), capabilities(target, options)
+    context = Context.of(target)
+    limits = _calibrated(context, target, graph, options)
     has_halves = any(node.dtype == dtypes.FLOAT16 for node in graph.nodes)
     if not (has_halves and _matrices_are_sound(context, target, limits)):
         limits = limits.without_matrices()
@@ -32,6 +35,14 @@ def prepare(graph: Graph, target: Target, options: Options, store: Store) -> Pla
     except PipelineFailed as error:
         _log.warning("%s. Trying plainer, slower shaders.", error)
     return _plan(context, target, graph, Chooser(limits.plainest(), {}), store, fuse=False)
+
+
+def _calibrated(context: Context, target: Target, graph: Graph, options: Options) -> Capabilities:
+    limits, findings = capabilities(target, options), calibration.Findings()
+    is_known = FAMILIES[context.device.physical.attrs["family"]].is_measured or limits.software
+    if options.calibrate and not is_known and any(node.op in ("matmul", "conv", "attention") for node in graph.nodes):
+        findings = calibration.findings_for(context, target.device, limits)
+    return calibration.corrected(limits, findings)
 
 
 def _plan(context: Context, target: Target, graph: Graph, chooser: Chooser, store: Store, *, fuse: bool) -> Plan:
@@ -59,7 +70,7 @@ def _passes_trial(context: Context, target: Target, limits: Capabilities) -> boo
     random = np.random.default_rng(0)
     values = [random.standard_normal(x.shape).astype(x.dtype) for x in inputs]
     try:
-        plan = _plan(context, target, graph, Chooser(limits, {}), Store(), fuse=True)
+        plan = _plan(context, target, graph, Chooser(replace(limits, prefers_matrices=True), {}), Store(), fuse=True)
     except PipelineFailed:
         return False
     with contextlib.closing(plan):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from devfw import Error, Target
 from devfw.kit import Finding
 from devfw_vulkan.absence import NoDriver, NoLoader, TooOld
+from devfw_vulkan.families import FAMILIES
 
 _NO_LOADER = Finding(
     "No Vulkan loader is installed.",
@@ -48,7 +49,8 @@ def findings(drivers: Sequence[Target], absence: Error | None = None) -> Iterato
     """`absence` is why there are no `drivers`, if so."""
     gpus = [target for target in drivers if target.attrs["device_type"] != "software"]
     for gpu in gpus:
-        if missing := [name for key, name in _FAST_FEATURES.items() if not gpu.attrs.get(key)]:
+        missing = [name for key, name in _FAST_FEATURES.items() if not gpu.attrs.get(key)]
+        if missing and FAMILIES[gpu.attrs.get("family", "default")].matrices is not False:  # Else no driver helps.
             yield _TOO_OLD._replace(title=f"{gpu} works, but is missing {' and '.join(missing)}, which make fp16 fast.")
     causes = (
         [_SOFTWARE_ONLY] if drivers else [finding for kind, finding in _CAUSES.items() if isinstance(absence, kind)]

@@ -21,6 +21,7 @@ Picks = Mapping[str, Config]
 Times = dict[str, dict[Config, float]]
 
 CANDIDATES = 12
+_RIVALS = 3
 _FINALISTS = 2
 _ROUND_SECONDS = 0.06
 _WORTHWHILE = 0.98  # The rule's favourite stays unless it clearly loses, so that noise changes nothing.
@@ -65,8 +66,15 @@ def measure(
     return times
 
 
+def shortlist(options: Sequence[Config]) -> list[Config]:
+    """The best, with some of both the cooperative and the scalar kernel where there are both."""
+    kinds = [getattr(option, "cooperative", None) for option in options]
+    rivals = [option for option, kind in zip(options, kinds, strict=True) if kind != kinds[0]][:_RIVALS]
+    return [option for option in options if option not in rivals][: CANDIDATES - len(rivals)] + rivals
+
+
 def tune(plan: Plan, inputs: Sequence[Tensor], report: Callable[[int, int], None]) -> None:
-    candidates = {problem: options[:CANDIDATES] for problem, options in plan.chooser.asked if len(options) > 1}
+    candidates = {problem: shortlist(options) for problem, options in plan.chooser.asked if len(options) > 1}
     if not candidates:
         return
     most = max(map(len, candidates.values()))

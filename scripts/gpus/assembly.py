@@ -7,6 +7,7 @@ _LABEL = re.compile(r"(LABEL\d+|BB\d+):")
 _JUMP = re.compile(r"while\(\d+\)\s+JIP:\s+(LABEL\d+)|s_c?branch\w* (BB\d+)")
 _FMA = re.compile(r"\b(?:mad\(\d+\) +\S+F |dpas|dp4a|v_(?:dual_|pk_)?(?:fma|mac_f|mad_f|mad_mix|wmma|dot))")
 _LOAD = re.compile(r"(?:surface|scattered) read|\( load\w*, .* flat \)|\b(?:ds_read|(?:ds|global|flat|buffer)_load)")
+_STORE = re.compile(r"A64 .* write|\( store\w*, a64|\b(?:global|flat|buffer)_store")
 _SPILL = re.compile(r"OWORD block \w+, bti 253|scratch|, ss \)")
 
 
@@ -40,9 +41,11 @@ def _count(pattern: re.Pattern[str], lines: list[str]) -> int:
 
 
 def inner_loop(assembly: str) -> Loop:
-    """The innermost loop that has the most FMAs."""
+    """The innermost loop that has the most FMAs, of those that write no results."""
     found = [
-        Loop(len(body), _count(_FMA, body), _count(_LOAD, body)) for body, is_inner in _loops(assembly) if is_inner
+        Loop(len(body), _count(_FMA, body), _count(_LOAD, body))
+        for body, is_inner in _loops(assembly)
+        if is_inner and not _count(_STORE, body)
     ]
     return max(found, key=lambda loop: loop.fmas, default=Loop())
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from devfw.ir import Graph
 from devfw_vulkan import steps
+from devfw_vulkan.calibration import Findings, corrected
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.linker import Shader
@@ -45,7 +46,8 @@ def attributes(gpu: str) -> Mapping[str, Any]:
 
 
 def capabilities(gpu: str) -> Capabilities:
-    return Capabilities.of(attributes(gpu), attributes(gpu), cooperative=True)
+    """As the family's rules have them: nothing can be timed."""
+    return corrected(Capabilities.of(attributes(gpu), attributes(gpu), cooperative=True), Findings())
 
 
 def steps_for(graphs: Iterable[Graph], chooser: Chooser) -> list[steps.Step]:

@@ -19,7 +19,9 @@ UNARY(float, abs_float32, float) { return abs(a); }
 UNARY(float, floor_float32, float) { return floor(a); }
 UNARY(float, round_float32, float) { return roundEven(a); }
 UNARY(float, trunc_float32, float) { return trunc(a); }
-UNARY(float, exp_float32, float) { return exp(a); }
+// Vulkan leaves `exp` to the driver wherever its argument or its result is not finite. The first is for a <= 0.
+float exp_below_one(const float a) { return isnan_float32(a) ? a : a < -104.0 ? 0.0 : exp(a); }
+UNARY(float, exp_float32, float) { return a > 88.72283 ? INFINITY : exp_below_one(a); }
 UNARY(float, sqrt_float32, float) { return a < 0.0 ? NAN : sqrt(a); }
 BINARY(float, add_float32, float) { return a + b; }
 BINARY(float, sub_float32, float) { return a - b; }
@@ -58,7 +60,7 @@ BINARY(float, rem_float32, float) {
 
 UNARY(float, expm1_float32, float) {
     const float tail = 1.0 / 24 + a * (1.0 / 120 + a * (1.0 / 720 + a * (1.0 / 5040 + a * (1.0 / 40320))));
-    return abs(a) < 0.5 ? a * (1.0 + a * (0.5 + a * (1.0 / 6 + a * tail))) : exp(a) - 1.0;
+    return abs(a) < 0.5 ? a * (1.0 + a * (0.5 + a * (1.0 / 6 + a * tail))) : exp_float32(a) - 1.0;
 }
 
 // log(1 + a) for |a| < 0.5, as 2 atanh(a / (2 + a)). The built-in promises only an absolute error there.
@@ -141,7 +143,7 @@ BINARY(float, pow_float32, float) {
         return b < 0.0 ? div_float32(1.0, result) : result;
     }
     if (a < 0.0 && is_finite(a) && !whole) return NAN;
-    const float size = abs(a) == 1.0 ? 1.0 : exp(b * log_float32(abs(a)));
+    const float size = abs(a) == 1.0 ? 1.0 : exp_float32(b * log_float32(abs(a)));
     const bool odd = whole && abs(b) < 16777216.0 && (int(b) & 1) != 0;
     return odd ? with_sign(size, a) : size;
 }

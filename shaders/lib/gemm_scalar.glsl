@@ -1,16 +1,52 @@
 // The inner product of gemm.comp in registers. A worker has PART_M rows and PART_QUADS runs of four columns.
+//
+// Chunks that lie along k make a worker hold four values for each of its rows. With OUTER they are turned as they enter
+// shared memory, and it holds one: more stores, but the same loads and a quarter of the registers for operands.
 
 #define WORKER THREAD
 const uint PART_M = TILE_M / WORKERS_M, PART_QUADS = QUADS / WORKERS_N;
 
 vec4 sums[PART_M][PART_QUADS];
 
-// B's rows are shuffled in shared memory, so that neighbouring workers read neighbouring rows yet own whole quads.
-uint column_of_row(const uint row) { return row % QUADS * 4 + row / QUADS; }
+// Lines are shuffled, so that neighbouring workers read neighbouring chunks yet own whole quads of columns.
+uint row_of_line(const uint line) {
+    return OUTER ? (line / 4 / WORKERS_M * 4 + line % 4) * WORKERS_M + line / 4 % WORKERS_M : line;
+}
+uint column_of_line(const uint line) { return OUTER ? line : line % QUADS * 4 + line / QUADS; }
+uint line_of_column(const uint column) { return column % 4 * QUADS + column / 4; }  // Without OUTER.
+
+// The order of k within a step is free, and this one keeps the stores of neighbours off each other's banks.
+void put(const uint start, const uint lines, const uint i, const uvec4 chunk) {
+    if (!OUTER) {
+        put_whole(start, i, chunk);
+        return;
+    }
+    const uint pitch = lines / 4 + 1, own = start + THREAD % STEP_CHUNKS * pitch + THREAD / STEP_CHUNKS / 4;
+    [[unroll]] for (uint k = 0; k < 4; ++k)
+        tile[own + k * STEP_CHUNKS * pitch + i * LOAD_ROWS / 4][THREAD / STEP_CHUNKS % 4] = chunk[k];
+}
 
 void clear_sums() {
     [[unroll]] for (uint i = 0; i < PART_M; ++i)
         [[unroll]] for (uint j = 0; j < PART_QUADS; ++j) sums[i][j] = vec4(0.0);
+}
+
+// Unrolled, Intel's compiler would load the operands of every k first.
+void add_outer_products() {
+    const uint a_pitch = TILE_M / 4 + 1, b_pitch = QUADS + 1;
+    uint a_own = slice * a_pitch + worker_m, b_own = B_START + slice * b_pitch + worker_n;
+    [[dont_unroll]] for (uint k = 0; k < STEP; k += SLICES) {
+        vec4 b[PART_QUADS];
+        [[unroll]] for (uint j = 0; j < PART_QUADS; ++j) b[j] = uintBitsToFloat(tile[b_own + j * WORKERS_N]);
+        [[unroll]] for (uint four = 0; four < PART_M / 4; ++four) {
+            const vec4 a = uintBitsToFloat(tile[a_own + four * WORKERS_M]);
+            [[unroll]] for (uint i = 0; i < 4; ++i)
+                [[unroll]] for (uint j = 0; j < PART_QUADS; ++j)
+                    sums[4 * four + i][j] = fma(vec4(a[i]), b[j], sums[4 * four + i][j]);
+        }
+        a_own += SLICES * a_pitch;
+        b_own += SLICES * b_pitch;
+    }
 }
 
 void multiply_chunk(const uint chunk) {
@@ -27,6 +63,10 @@ void multiply_chunk(const uint chunk) {
 
 // A kernel that runs for microseconds waits for its own code, so this unrolls no more than about 256 multiplications.
 void multiply_step() {
+    if (OUTER) {
+        add_outer_products();
+        return;
+    }
     const uint own_chunks = STEP_CHUNKS / SLICES, unroll = clamp(16 / (PART_M * PART_QUADS), 1, own_chunks);
     [[dont_unroll]] for (uint first = 0; first < own_chunks; first += unroll)
         [[unroll]] for (uint i = 0; i < unroll; ++i) multiply_chunk((first + i) * SLICES + slice);

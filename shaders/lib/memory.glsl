@@ -24,7 +24,8 @@ uint store_offset(const bool valid, const uvec2 index, const uint stride, const 
     return valid ? offset + index.x * stride : NOWHERE;
 }
 
-// Drivers choose their own rounding to half precision, so values are rounded (to nearest even) before they are packed.
+// Drivers choose their own rounding to half precision, and need not keep an infinity or a NaN in packing one.
+// So values are rounded (to nearest even) and packed by their bits.
 float narrow_float16(const float x) {
     const uint bits = floatBitsToUint(x), magnitude = bits & 0x7FFFFFFFu;
     uint rounded = (magnitude + 0xFFFu + ((magnitude >> 13) & 1u)) & ~0x1FFFu;
@@ -41,7 +42,13 @@ int narrow_uint8(const int x) { return x & 0xFF; }
 int narrow_int8(const int x) { return bitfieldExtract(x, 0, 8); }
 int narrow_int16(const int x) { return bitfieldExtract(x, 0, 16); }
 
-uint pack_float16(const float x, const float y) { return packHalf2x16(vec2(narrow_float16(x), narrow_float16(y))); }
+uint half_bits(const float x) {
+    const uint bits = floatBitsToUint(x), magnitude = bits & 0x7FFFFFFFu;
+    uint rounded = min((magnitude - 0x38000000u + 0xFFFu + ((magnitude >> 13) & 1u)) >> 13, 0x7C00u);
+    if (magnitude < 0x38800000u) rounded = uint(roundEven(abs(x) * 16777216.0));
+    return (magnitude > 0x7F800000u ? 0x7E00u : rounded) | (bits >> 16 & 0x8000u);
+}
+uint pack_float16(const float x, const float y) { return half_bits(x) | half_bits(y) << 16; }
 uint pack_bfloat16(const float x, const float y) {
     return floatBitsToUint(narrow_bfloat16(x)) >> 16 | floatBitsToUint(narrow_bfloat16(y));
 }

@@ -15,9 +15,15 @@ from devfw_vulkan.options import Options
 
 # A software driver gets the smallest shaders. These make it take the rules, and so the shaders, of real GPUs.
 PROFILES = {
-    "large": {"device_type": "discrete", "compute_units": 132, "accelerates_integer_dot_product": True},
+    "large": {
+        "family": "nvidia",
+        "device_type": "discrete",
+        "compute_units": 132,
+        "accelerates_integer_dot_product": True,
+    },
     "guaranteed": {
         **GUARANTEED,
+        "family": "default",
         "device_type": "integrated",
         "compute_units": 4,
         "mappable_memory_size": 0,
@@ -67,3 +73,18 @@ def check(function, *arrays, on=None, **options):
 def stages_of(graph, chooser):
     """The steps between each two barriers, with no driver involved."""
     return kit.stages(steps.schedule(graph, chooser, fuse=True).levels, lambda kernel: steps.steps_of(kernel, chooser))
+
+
+def limits_of(family, profile=None, **attrs):
+    """This device, under the rules for a GPU of `family`."""
+    from devfw_vulkan.context import capabilities
+
+    return capabilities(target(profile, family=family, **{"device_type": "integrated", **attrs}), Options())
+
+
+def plan_with(graph, chooser):
+    from devfw_vulkan.context import Context
+    from devfw_vulkan.plan import Job, Plan
+
+    scheduled = steps.schedule(graph, chooser, fuse=True)
+    return Plan(Job(Context.of(target()), target().device, graph, scheduled, devfw.Store()), chooser)

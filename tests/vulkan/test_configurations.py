@@ -42,7 +42,7 @@ def test_every_split_of_a_convolution(dtype):
     def layer(x):
         return ops.conv(x, weight(18, 3, 3, 200, dtype=dtype), (2, 1), [(1, 1), (1, 0)], (1, 2))
 
-    check_candidates(layer, [random(2, 5, 7, 200, dtype=dtype)], lambda tiling: min(tiling.splits, 6))
+    check_candidates(layer, [random(2, 5, 7, 200, dtype=dtype)], lambda t: (t.cooperative, min(t.splits, 6)))
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)

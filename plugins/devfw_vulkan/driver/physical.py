@@ -4,6 +4,7 @@ import uuid
 from typing import Any
 
 from devfw import DeviceError, Error
+from devfw_vulkan import families
 from devfw_vulkan.absence import NoDriver, TooOld
 from devfw_vulkan.driver import api
 from devfw_vulkan.driver.api import NULL, ffi, vk
@@ -12,6 +13,7 @@ from devfw_vulkan.driver.instance import NO_DRIVER, VERSION_1_2, Instance
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
 INTEGER_DOT_PRODUCT = "VK_KHR_shader_integer_dot_product"
 SUBGROUP_SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+_MAINTENANCE_4 = "VK_KHR_maintenance4"
 
 _TYPES = {  # Best first.
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
@@ -19,7 +21,7 @@ _TYPES = {  # Best first.
     vk.VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU: "virtual",
     vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
 }
-# Only NVIDIA and AMD say how many cores they have. Tile choice needs a rough figure for the others.
+# Only NVIDIA and AMD say how many cores they have. These are for others whose family has no figure.
 _USUAL_UNITS = {"discrete": 32, "integrated": 8, "virtual": 16, "software": 2}
 _MAPPABLE = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT | vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT
 
@@ -72,13 +74,25 @@ class PhysicalDevice:
         best = min(usable, key=lambda index: families[index].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
         return best, families[best].timestampValidBits
 
+    def _family(self) -> str:
+        if self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU:
+            return "software"
+        sizes = self._more(vk.VkPhysicalDeviceSubgroupSizeControlProperties(), SUBGROUP_SIZE_CONTROL)
+        dots = self._more(vk.VkPhysicalDeviceShaderIntegerDotProductProperties(), INTEGER_DOT_PRODUCT)
+        return families.identify(
+            self.properties.vendorID,
+            self.properties.deviceID,
+            narrowest_subgroup=sizes.minSubgroupSize,
+            has_mixed_dots=bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
+        )
+
     def _compute_units(self) -> int:
         nvidia = self._more(vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV(), "VK_NV_shader_sm_builtins")
         amd = self._more(vk.VkPhysicalDeviceShaderCorePropertiesAMD(), "VK_AMD_shader_core_properties")
         amd_units = amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray
         return int(nvidia.shaderSMCount or amd_units)
 
-    def _matrix_subgroup_size(self, reported: int) -> int:
+    def _matrix_subgroup_size(self, wanted: int) -> int:
         """The size to which cooperative kernels pin their subgroups, or 0 if they cannot run here."""
         matrix = self._features(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(), COOPERATIVE_MATRIX)
         control = self._features(vk.VkPhysicalDeviceSubgroupSizeControlFeatures(), SUBGROUP_SIZE_CONTROL)
@@ -90,7 +104,7 @@ class PhysicalDevice:
             self.features.shaderFloat16 and self.features.vulkanMemoryModel,
             self.features.vulkanMemoryModelDeviceScope,
         )
-        return int(max(sizes.minSubgroupSize, min(reported, sizes.maxSubgroupSize))) if all(needs) else 0
+        return int(max(sizes.minSubgroupSize, min(wanted, sizes.maxSubgroupSize))) if all(needs) else 0
 
     def _matrix_shapes(self) -> list[tuple[int, int, int]]:
         """(M, N, K) of the subgroup matrices that multiply halves into float32 sums."""
@@ -119,12 +133,16 @@ class PhysicalDevice:
         basic = vk.VkPhysicalDeviceFeatures()
         api.lib.vkGetPhysicalDeviceFeatures(self.handle, ffi.addressof(basic))
         device_type = _TYPES.get(properties.deviceType, "virtual")
-        matrix_subgroup_size = self._matrix_subgroup_size(eleven.subgroupSize)
+        family = families.FAMILIES[family_name := self._family()]
+        is_emulated = family.matrices is False
+        matrix_subgroup_size = 0 if is_emulated else self._matrix_subgroup_size(family.simd or eleven.subgroupSize)
+        buffer_bytes = self._more(vk.VkPhysicalDeviceMaintenance4Properties(), _MAINTENANCE_4).maxBufferSize
         dots = self._features(vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(), INTEGER_DOT_PRODUCT)
         dot_speeds = self._more(vk.VkPhysicalDeviceShaderIntegerDotProductProperties(), INTEGER_DOT_PRODUCT)
         return {
             "name": self.name,
             "device_type": device_type,
+            "family": family_name,
             "uuid": str(uuid.UUID(bytes=bytes(eleven.deviceUUID))),
             "vendor_id": properties.vendorID,
             "device_id": properties.deviceID,
@@ -132,10 +150,11 @@ class PhysicalDevice:
             "driver_info": api.text(twelve.driverInfo),
             "driver_version": properties.driverVersion,
             "vulkan_api_version": _version(properties.apiVersion),
-            "compute_units": self._compute_units() or _USUAL_UNITS[device_type],
+            "compute_units": self._compute_units() or family.units or _USUAL_UNITS[device_type],
             "memory_size": self._heap_size(vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT),
             "mappable_memory_size": self._heap_size(_MAPPABLE),
-            "max_allocation_size": eleven.maxMemoryAllocationSize,
+            # Each allocation is one buffer.
+            "max_allocation_size": min(filter(None, (eleven.maxMemoryAllocationSize, buffer_bytes))),
             "max_num_threads": limits.maxComputeWorkGroupInvocations,
             **{
                 f"max_block_size_{axis}": size for axis, size in zip("xyz", limits.maxComputeWorkGroupSize, strict=True)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from typing import NamedTuple
 
 from devfw.ir import Node
@@ -10,6 +11,7 @@ from devfw.kit import Kernel, bucket, ceil_div
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
+from devfw_vulkan.families import Family
 from devfw_vulkan.kernels import gemm
 from devfw_vulkan.launch import Launch, float_bits
 
@@ -44,6 +46,11 @@ class Tiling(NamedTuple):
     def chunk(self) -> int:
         return 8 if self.cooperative else 4
 
+    @property
+    def keys(self) -> int:
+        """In a step."""
+        return self.lanes * self.chunk
+
     def chunks(self, size: int) -> int:
         """Of a row of `size` elements. Cooperative matrices need it padded to their own size, at most 16."""
         return 2 * ceil_div(size, 16) if self.cooperative else ceil_div(size, 4)
@@ -53,7 +60,7 @@ class Tiling(NamedTuple):
 
     def steps(self, problem: Problem) -> int:
         """Of each workgroup."""
-        return ceil_div(problem.keys, self.lanes * self.chunk * self.splits)
+        return ceil_div(problem.keys, self.keys * self.splits)
 
 
 def _problem(node: Node) -> Problem:
@@ -62,18 +69,24 @@ def _problem(node: Node) -> Problem:
     return Problem(k.shape[0] * k.shape[1], rows, k.shape[2], int(k.shape[3]), int(v.shape[3]), q.dtype == FLOAT16)
 
 
-def _fits(problem: Problem, tiling: Tiling, device: Capabilities) -> bool:
-    teams, keys = tiling.threads // tiling.lanes, tiling.lanes * tiling.chunk
-    key_chunks, value_chunks = tiling.chunks(problem.key_size), tiling.chunks(problem.value_size)
+def _shared_bytes(problem: Problem, tiling: Tiling) -> int:
+    keys, key_chunks, value_chunks = tiling.keys, tiling.chunks(problem.key_size), tiling.chunks(problem.value_size)
     chunks = tiling.rows * (key_chunks + tiling.lanes + 2) + keys * (max(key_chunks, value_chunks) + 1)
     if tiling.cooperative:
         chunks += tiling.rows * (max(keys // 4, 2 * value_chunks) + 1)
-        if tiling.rows % 16 or tiling.threads % device.subgroup_size or tiling.threads > 16 * device.subgroup_size:
-            return False
-    in_shared_memory = 16 * chunks + 4 * tiling.rows * (tiling.lanes + 1) + 16 <= device.shared_bytes
+    return 16 * chunks + 4 * tiling.rows * (tiling.lanes + 1) + 16
+
+
+def _fits(problem: Problem, tiling: Tiling, device: Capabilities) -> bool:
+    teams, keys = tiling.threads // tiling.lanes, tiling.keys
+    key_chunks, value_chunks = tiling.chunks(problem.key_size), tiling.chunks(problem.value_size)
+    if tiling.cooperative and (
+        tiling.rows % 16 or tiling.threads % device.subgroup_size or tiling.threads > 32 * device.subgroup_size
+    ):
+        return False
     loops = ceil_div(problem.keys, keys) * (key_chunks + ceil_div(value_chunks, tiling.lanes) * tiling.lanes + 64)
     return (
-        in_shared_memory
+        _shared_bytes(problem, tiling) <= device.shared_bytes
         and tiling.threads <= device.threads
         and tiling.rows in (teams, 2 * teams, 4 * teams)
         and keys * (key_chunks + value_chunks) <= 24 * tiling.threads
@@ -81,9 +94,24 @@ def _fits(problem: Problem, tiling: Tiling, device: Capabilities) -> bool:
     )
 
 
+def _lean_registers(problem: Problem, tiling: Tiling) -> int:
+    """Fitted to the counts of Mesa's Intel compiler, for the shader's LEAN form."""
+    loads = ceil_div(tiling.keys * tiling.chunks(max(problem.key_size, problem.value_size)), tiling.threads)
+    quads = ceil_div(tiling.chunks(problem.value_size) * tiling.chunk // 4, tiling.lanes)
+    own_rows = tiling.rows * tiling.lanes // tiling.threads
+    fixed, for_each_row = (62, 16) if tiling.cooperative else (30, 12)
+    return fixed + 7 * loads + own_rows * (for_each_row + 4 * quads)
+
+
+def _suits(problem: Problem, tiling: Tiling, family: Family) -> bool:
+    """Whether it neither spills nor keeps other workgroups off its unit."""
+    spills = family.is_lean and _lean_registers(problem, tiling) > family.registers
+    return not spills and _shared_bytes(problem, tiling) <= family.shared_bytes(tiling.threads)
+
+
 def _estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
     """Microseconds, roughly: each step has a latency, and work that the workgroups on one unit do in turn."""
-    keys, width = tiling.lanes * tiling.chunk, problem.key_size + problem.value_size
+    keys, width = tiling.keys, problem.key_size + problem.value_size
     own_rows = tiling.rows * tiling.lanes // tiling.threads
     if device.software:  # The least code to compile.
         code = (1 if tiling.cooperative else 16) << own_rows
@@ -94,7 +122,7 @@ def _estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
         quads = ceil_div(tiling.chunks(problem.value_size), tiling.lanes)
         shared_reads = tiling.chunks(problem.key_size) * (4 + own_rows) + tiling.lanes * (own_rows + 4 * quads)
         latency, work = 0.5 + 0.005 * shared_reads, 4e-5 * shared_reads * tiling.threads + 6e-5 * keys * width
-    per_unit = ceil_div(tiling.tiles(problem) * tiling.splits, device.units)
+    per_unit = ceil_div(tiling.tiles(problem) * tiling.splits, device.units) * device.family.slowness
     combining = 1 + 0.15 * own_rows * tiling.splits if tiling.splits > 1 else 0
     return 3 + tiling.steps(problem) * (latency + per_unit * work) + combining
 
@@ -111,9 +139,13 @@ def _with_splits(problem: Problem, tiling: Tiling, device: Capabilities) -> list
 def _ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
     kinds = (0, 1) if problem.halves and device.matrix else (0,)
     every = itertools.starmap(Tiling, itertools.product(kinds, (64, 128, 256), (2, 4, 8, 16, 32, 64), (4, 8, 16, 32)))
-    fitting = (tiling for tiling in every if _fits(problem, tiling, device))
-    options = (option for tiling in fitting for option in _with_splits(problem, tiling, device))
-    costs = {tiling: _estimate(problem, tiling, device) for tiling in options}
+    fitting = [tiling for tiling in every if _fits(problem, tiling, device)]
+    suited = [tiling for tiling in fitting if _suits(problem, tiling, device.family)] or fitting
+    options = (option for tiling in suited for option in _with_splits(problem, tiling, device))
+    costs = {
+        tiling: math.inf if tiling.cooperative and not device.prefers_matrices else _estimate(problem, tiling, device)
+        for tiling in options
+    }
     return dict(sorted(costs.items(), key=lambda option: option[1]))
 
 
@@ -139,6 +171,7 @@ def launches(kernel: Kernel, chooser: Chooser) -> list[Launch]:
         tiling.tiles(problem) * tiling.splits,
         tiling.threads,
         **(gemm.matrix_constants(device) if tiling.cooperative else {}),
+        LEAN=device.family.is_lean,
         ROWS=tiling.rows,
         LANES=tiling.lanes,
         KEY_CHUNKS=tiling.chunks(problem.key_size),

@@ -1,6 +1,7 @@
 """Matrix products, and convolutions as matrix products."""
 
 import math
+from collections.abc import Hashable
 
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOAT16, FLOAT32
@@ -9,9 +10,12 @@ from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
 from devfw_vulkan.kernels import gemm_tiles, packed, windows
-from devfw_vulkan.kernels.gemm_tiles import Problem
+from devfw_vulkan.kernels.across import Across, across
+from devfw_vulkan.kernels.gemm_tiles import Problem, Tiling
 from devfw_vulkan.kernels.operands import load_constant, transposed
 from devfw_vulkan.launch import Launch
+
+Operand = Expr | Across
 
 
 def matrix_constants(device: Capabilities) -> dict[str, int]:
@@ -19,8 +23,24 @@ def matrix_constants(device: Capabilities) -> dict[str, int]:
     return dict(zip(("MATRIX_M", "MATRIX_N", "MATRIX_K"), device.matrix, strict=True), SUBGROUP=device.subgroup_size)
 
 
-def is_cooperative(node: Node, device: Capabilities) -> bool:
-    return device.matrix is not None and node.inputs[0].dtype == FLOAT16
+def _problem(node: Node, device: Capabilities, sizes: tuple[int, int, int, int], a: Operand, b: object) -> Problem:
+    halves = device.matrix is not None and node.inputs[0].dtype == FLOAT16
+    if isinstance(a, Across):
+        run = 1 if a.width == 1 else 8
+    else:
+        line = node.inputs[node.op == "conv"].shape[-1]  # The elements of A that lie side by side.
+        run = 8 if halves and line % 8 == 0 else 4 if line % 4 == 0 else 1
+    return Problem(*sizes, halves, node.op == "conv", (isinstance(a, Across), isinstance(b, Across)), run)
+
+
+def _choose(problem: Problem, chooser: Chooser) -> Tiling:
+    largest = problem.bucketed()
+
+    def pipeline(tiling: Tiling) -> Hashable:
+        return largest[2:-1], tiling[:-1], tiling.gathers(problem), tiling.splits > 1
+
+    tiling = chooser.choose_by_cost(largest, gemm_tiles.ranked(largest, chooser.device), pipeline)
+    return tiling.with_splits(tiling.splits, problem) if tiling.splits > 1 else tiling
 
 
 def _padded(weight: Node, chunk: int) -> tuple[Expr, int]:
@@ -30,27 +50,28 @@ def _padded(weight: Node, chunk: int) -> tuple[Expr, int]:
 
 
 def _launch(
-    kernel: Kernel, chooser: Chooser, problem: Problem, b: Expr | Quantized, b_pitch: int, **constants: int
+    kernel: Kernel,
+    device: Capabilities,
+    problem: Problem,
+    tiling: Tiling,
+    a: Operand,
+    b: Operand | Quantized,
+    b_pitch: int,
 ) -> Launch:
-    device = chooser.device
-    largest = problem.bucketed()
-    costs = gemm_tiles.ranked(largest, device)
-    tiling = chooser.choose_by_cost(largest, costs, lambda tiling: (largest[2:], tiling[:-1], tiling.splits > 1))
-    tiling = tiling.with_splits(tiling.splits, problem) if tiling.splits > 1 else tiling
-    tiles, (shared_chunks, passes) = tiling.tiles(problem), tiling.shared_memory(problem, device)
-    whole_b, quads = b_pitch % problem.chunk == 0, problem.columns % 4 == 0
+    tiles, (shared_chunks, passes) = tiling.tiles(problem), tiling.shared_memory(device)
+    whole_b, quads = b_pitch % tiling.chunk == 0, problem.columns % 4 == 0
     launch = Launch(
-        "gemm_cooperative" if problem.cooperative else "gemm",
+        "gemm_cooperative" if tiling.cooperative else "gemm",
         device,
         tiles * tiling.splits,
-        tiling.threads(problem, device),
-        **{name.upper(): value for name, value in tiling._asdict().items() if name != "splits"},
-        **(matrix_constants(device) if problem.cooperative else {}),
-        **constants,
+        tiling.threads(device),
+        **{name.upper(): value for name, value in tiling._asdict().items() if name not in ("cooperative", "splits")},
+        **({**matrix_constants(device), "LEAN": device.family.is_lean} if tiling.cooperative else {}),
+        OUTER=gemm_tiles.has_outer_products(device) and not tiling.cooperative,
         PASSES=passes,
         SHARED_CHUNKS=shared_chunks,
         SPLIT=tiling.splits > 1,
-        WHOLE_A=not problem.gathered,
+        WHOLE_A=not tiling.gathers(problem),
         WHOLE_B=whole_b,
         WRITES_QUADS=quads,
     )
@@ -58,11 +79,16 @@ def _launch(
     launch.sizes(rows=problem.rows, columns=problem.columns, depth=problem.depth, b_pitch=b_pitch)
     launch.divisors(tiles_m=ceil_div(problem.rows, tiling.tile_m), tiles_n=ceil_div(problem.columns, tiling.tile_n))
     if tiling.splits > 1:
-        launch.split(tiling.tiles(largest), tiling.splits, 4 * tiling.tile_m * tiling.tile_n)
-        launch.sizes(split_depth=tiling.steps(problem) * tiling.step_chunks * problem.chunk)
-    dtype = FLOAT16 if problem.cooperative else FLOAT32
-    expressions.read_chunk(launch, "read_a", kernel.operands[0], dtype, whole=not problem.gathered)
-    if isinstance(b, Quantized):
+        launch.split(tiling.tiles(problem.bucketed()), tiling.splits, 4 * tiling.tile_m * tiling.tile_n)
+        launch.sizes(split_depth=tiling.steps(problem) * tiling.step_chunks * tiling.chunk)
+    dtype = FLOAT16 if tiling.cooperative else FLOAT32
+    if isinstance(a, Across):
+        a.describe(launch, "a")
+    else:
+        expressions.read_chunk(launch, "read_a", a, dtype, whole=not tiling.gathers(problem))
+    if isinstance(b, Across):
+        b.describe(launch, "b")
+    elif isinstance(b, Quantized):
         packed.describe(launch, b)
     else:
         expressions.read_chunk(launch, "read_b", b, dtype, whole=whole_b)
@@ -75,19 +101,21 @@ def matmul(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     assert node is not None
     a, weight = node.inputs
     batch, (depth, columns) = math.prod(weight.shape[:-2]), weight.shape[-2:]
-    rows, cooperative = a.size // depth // batch, is_cooperative(node, chooser.device)
-    chunk = 8 if cooperative else 4
-    problem = Problem(batch, rows, columns, depth, cooperative, windowed=False, gathered=depth % chunk != 0)
-    b: Expr | Quantized
+    rows = a.size // depth // batch
+    first = across(node, 0, kernel.operands[0]) or kernel.operands[0]
+    turned = across(node, 1, kernel.operands[1])
+    problem = _problem(node, chooser.device, (batch, rows, columns, depth), first, turned)
+    tiling = _choose(problem, chooser)
+    b: Operand | Quantized
     if codes := quantized(weight):
-        b, pitch = (codes, 1) if codes.group % chunk == 0 else (packed.one_by_one(codes), depth)
+        b, pitch = (codes, 1) if codes.group % tiling.chunk == 0 else (packed.one_by_one(codes), depth)
     elif weight.op == "constant":
-        b, pitch = _padded(ops.move_axis(unwidened(weight), -1, -2), chunk)
+        b, pitch = _padded(ops.move_axis(unwidened(weight), -1, -2), tiling.chunk)
     else:
-        by_row = transposed(weight, kernel.operands[1])
+        by_row = turned or transposed(weight, kernel.operands[1])
         assert by_row is not None  # The policy lets no other through.
         b, pitch = by_row, depth
-    launch = _launch(kernel, chooser, problem, b, pitch)
+    launch = _launch(kernel, chooser.device, problem, tiling, first, b, pitch)
     launch.sizes(out_pitch=columns, a_batch_stride=rows * depth, out_batch_stride=rows * columns)
     return [launch]
 
@@ -102,18 +130,23 @@ def conv(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
     assert node is not None
     if not suits(node):
         return None
-    (x, weight), groups, cooperative = node.inputs, node.attrs["groups"], is_cooperative(node, chooser.device)
-    filters, group_channels, chunk = weight.shape[0], weight.shape[-1], 8 if cooperative else 4
-    depth, gathered = weight.size // filters, group_channels % chunk != 0
-    problem = Problem(groups, node.size // filters, filters // groups, depth, cooperative, True, gathered)
-    fixed = weight.op == "constant"
-    b, pitch = _padded(ops.reshape(weight, (filters, -1)), chunk) if fixed else (kernel.operands[1], depth)
-    launch = _launch(kernel, chooser, problem, b, pitch, WINDOW_RANK=max(node.ndim - 2, 2))
+    (x, weight), groups = node.inputs, node.attrs["groups"]
+    filters, group_channels = weight.shape[0], weight.shape[-1]
+    rows, depth = node.size // filters, weight.size // filters
+    image, taps = (across(node, position, operand) or operand for position, operand in enumerate(kernel.operands))
+    problem = _problem(node, chooser.device, (groups, rows, filters // groups, depth), image, taps)
+    tiling, fixed = _choose(problem, chooser), weight.op == "constant"
+    b, pitch = _padded(ops.reshape(weight, (filters, -1)), tiling.chunk) if fixed else (taps, depth)
+    launch = _launch(kernel, chooser.device, problem, tiling, image, b, pitch)
+    launch.constants["WINDOW_RANK"] = max(node.ndim - 2, 2)
     launch.sizes(
         out_pitch=filters, a_batch_stride=group_channels, out_batch_stride=problem.columns, channels=x.shape[-1]
     )
     out_depth, out_height, out_width = windows.in_3d(node.shape[1:-1])
     launch.divisors(group_channels=group_channels, out_height=out_height, out_width=out_width)
+    if isinstance(image, Across):
+        launch.divisors(pictures=x.shape[0])
+        launch.sizes(pixels=math.prod(node.shape[1:-1]))
     if node.ndim == 5:
         launch.divisors(out_depth=out_depth)
     launch.triples(fixed=True, window=windows.window_of(node))

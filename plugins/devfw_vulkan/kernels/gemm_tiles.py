@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from devfw.kit import bucket, ceil_div
@@ -47,6 +48,43 @@ _COOPERATIVE = (
     (128, 64, 8, 4, 2, 1),
     (128, 128, 8, 4, 4, 1),
 )
+# For 128 registers or fewer. None of these has been timed: they are the largest that Intel's compiler does not spill.
+_OUTER = (
+    (16, 16, 4, 4, 4, 4),
+    (16, 64, 4, 4, 8, 4),
+    (32, 32, 4, 4, 8, 4),
+    (32, 64, 8, 4, 8, 8),
+    (64, 16, 4, 8, 4, 4),
+    (64, 32, 4, 8, 4, 8),
+    (64, 64, 4, 8, 8, 2),
+    (64, 64, 4, 8, 8, 4),
+    (64, 128, 2, 8, 16, 1),
+    (128, 32, 4, 16, 8, 1),
+    (128, 64, 2, 16, 8, 1),
+    (128, 128, 4, 16, 16, 1),
+)
+_LEAN_SCALAR = (
+    (16, 16, 8, 8, 4, 4),
+    (16, 32, 8, 4, 8, 4),
+    (32, 32, 8, 8, 8, 2),
+    (32, 64, 4, 8, 8, 2),
+    (64, 16, 4, 32, 4, 1),
+    (64, 64, 2, 16, 8, 1),
+    (64, 64, 4, 16, 8, 2),
+    (64, 128, 4, 16, 16, 1),
+)
+# Mesa loads Arc's matrix A a word at a time and B in chunks, so each of these workers has one A, of eight rows.
+_EIGHT_ROWS = (
+    (16, 16, 8, 2, 1, 4),
+    (32, 16, 8, 4, 1, 4),
+    (32, 32, 8, 4, 2, 4),
+    (32, 32, 8, 4, 1, 4),
+    (64, 32, 4, 8, 2, 2),
+    (64, 32, 8, 8, 1, 4),
+    (64, 64, 4, 8, 2, 1),
+    (64, 128, 4, 8, 4, 1),
+    (128, 64, 4, 16, 2, 1),
+)
 
 
 class Costs(NamedTuple):
@@ -80,13 +118,10 @@ class Problem(NamedTuple):
     rows: int
     columns: int
     depth: int
-    cooperative: bool
+    halves: bool  # And the device has cooperative matrices for them.
     windowed: bool
-    gathered: bool  # A is read an element at a time.
-
-    @property
-    def chunk(self) -> int:
-        return 8 if self.cooperative else 4
+    across: tuple[bool, bool]  # Whether each operand is read in blocks: see across.py.
+    run: int  # The elements of A that can be read together: 8, 4 or 1.
 
     def bucketed(self) -> Problem:
         rows, columns, depth = (bucket(size, _LEAST_BUCKET) for size in (self.rows, self.columns, self.depth))
@@ -96,6 +131,7 @@ class Problem(NamedTuple):
 class Tiling(NamedTuple):
     """See the constants of the same names in shaders/gemm.comp."""
 
+    cooperative: int
     tile_m: int
     tile_n: int
     step_chunks: int
@@ -104,77 +140,132 @@ class Tiling(NamedTuple):
     slices: int
     splits: int = 1
 
-    def threads(self, problem: Problem, device: Capabilities) -> int:
-        return self.workers_m * self.workers_n * self.slices * (device.subgroup_size if problem.cooperative else 1)
+    @property
+    def chunk(self) -> int:
+        return 8 if self.cooperative else 4
+
+    def gathers(self, problem: Problem) -> bool:
+        """Whether A is read an element at a time."""
+        return problem.run < self.chunk
+
+    def threads(self, device: Capabilities) -> int:
+        return self.workers_m * self.workers_n * self.slices * (device.subgroup_size if self.cooperative else 1)
+
+    def sums(self, device: Capabilities) -> int:
+        """Of each invocation."""
+        return self.tile_m * self.tile_n * self.slices // self.threads(device)
 
     def tiles(self, problem: Problem) -> int:
         return problem.batch * ceil_div(problem.rows, self.tile_m) * ceil_div(problem.columns, self.tile_n)
 
     def steps(self, problem: Problem) -> int:
         """Of each workgroup."""
-        return ceil_div(ceil_div(problem.depth, self.step_chunks * problem.chunk), self.splits)
+        return ceil_div(ceil_div(problem.depth, self.step_chunks * self.chunk), self.splits)
 
     def with_splits(self, most: int, problem: Problem) -> Tiling:
         """As many as give every workgroup some work."""
         whole = self._replace(splits=1).steps(problem)
         return self._replace(splits=int(ceil_div(whole, ceil_div(whole, most))))
 
-    def shared_memory(self, problem: Problem, device: Capabilities) -> tuple[int, int]:
+    def shared_memory(self, device: Capabilities) -> tuple[int, int]:
         """The chunks that it takes, and the passes in which the sums then leave."""
         operands = (self.tile_m + self.tile_n) * (self.step_chunks + 1)
         sums = self.slices * self.tile_m * (self.tile_n // 4 + 1)
-        most = self.tile_m // self.workers_m // (device.matrix[0] if problem.cooperative and device.matrix else 1)
-        room = max(operands, min(device.shared_bytes, 36 << 10) // 16)
+        most = self.tile_m // self.workers_m // (device.matrix[0] if self.cooperative and device.matrix else 1)
+        spare = min(device.shared_bytes, device.family.shared_bytes(self.threads(device)) // 2, 36 << 10)
+        room = max(operands, spare // 16)
         passes = next((count for count in range(1, most) if most % count == 0 and sums // count <= room), most)
         return max(operands, sums // passes), passes
 
 
+def has_outer_products(device: Capabilities) -> bool:
+    return device.family.outer_products and not device.software
+
+
 @functools.cache
-def _possible(cooperative: bool, device: Capabilities) -> list[Tiling]:
+def possible(cooperative: bool, device: Capabilities) -> list[Tiling]:
+    m, n, k = device.matrix if cooperative and device.matrix else (1, 4, 4)
     if device.software:
         # Compile time is most of the cost there. With one worker across, B's addresses are the same in every lane.
-        m, n, k = device.matrix if cooperative and device.matrix else (1, 32, 8)
-        return [Tiling(32, 32, k // 8, 32 // m, 32 // n, 1)]
-    problem = Problem(1, 1, 1, 1, cooperative, False, False)
+        return [Tiling(1, 32, 32, k // 8, 32 // m, 32 // n, 1) if cooperative else Tiling(0, 32, 32, 1, 32, 1, 1)]
+    listed: Sequence[tuple[int, ...]]
+    if cooperative:
+        listed = _EIGHT_ROWS if device.family.is_lean and m == 8 else _COOPERATIVE
+    else:
+        listed = _OUTER if has_outer_products(device) else _LEAN_SCALAR if device.family.is_lean else _SCALAR
     return [
         tiling
-        for tiling in itertools.starmap(Tiling, _COOPERATIVE if cooperative else _SCALAR)
-        if tiling.threads(problem, device) <= device.threads
-        and 16 * tiling.shared_memory(problem, device)[0] <= device.shared_bytes
+        for tiling in (Tiling(int(cooperative), *numbers) for numbers in listed)
+        if tiling.threads(device) <= device.threads
+        and 16 * tiling.shared_memory(device)[0] <= device.shared_bytes
+        and not (tiling.tile_m % (tiling.workers_m * m) or tiling.tile_n % (tiling.workers_n * n))
     ]
 
 
+def _registers(problem: Problem, tiling: Tiling, device: Capabilities) -> int:
+    """Fitted to the counts of Mesa's Intel compiler."""
+    lines = tiling.threads(device) // tiling.step_chunks
+    a_loads, b_loads = (
+        tiling.chunk * ceil_div(size, 4 * lines) if across else ceil_div(size, lines)
+        for size, across in zip((tiling.tile_m, tiling.tile_n), problem.across, strict=True)
+    )
+    operands = 16 if has_outer_products(device) else 16 + 4 * tiling.tile_m // tiling.workers_m
+    if tiling.cooperative:
+        operands = 27 + 7 * tiling.sums(device) // 8
+    loading = 5 * (a_loads + b_loads) + problem.windowed * (4 + 2 * a_loads)
+    return 15 + tiling.sums(device) + operands + loading + 8 * (tiling.splits > 1)
+
+
 def estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
-    cost = _COOPERATIVE_COSTS if problem.cooperative else _SCALAR_COSTS
-    tile_m, tile_n, chunks, workers_m, workers_n, slices, splits = tiling
-    threads, steps, split = tiling.threads(problem, device), tiling.steps(problem), splits > 1
+    cost = _COOPERATIVE_COSTS if tiling.cooperative else _SCALAR_COSTS
+    _, tile_m, tile_n, chunks, workers_m, workers_n, slices, splits = tiling
+    threads, steps, split, gathered = tiling.threads(device), tiling.steps(problem), splits > 1, tiling.gathers(problem)
     quads, loads = tile_m * tile_n // 4, (tile_m + tile_n) * chunks / threads
 
     per_product = cost.product + cost.shared_read * (workers_m / tile_m + workers_n / tile_n)
-    per_a_chunk = cost.chunk + cost.windowed_chunk * problem.windowed + cost.gathered_chunk * problem.gathered
-    step = chunks * (4 * quads * problem.chunk * per_product + tile_m * per_a_chunk + tile_n * cost.chunk)
+    per_a_chunk = cost.chunk + cost.windowed_chunk * problem.windowed + cost.gathered_chunk * gathered
+    step = chunks * (4 * quads * tiling.chunk * per_product + tile_m * per_a_chunk + tile_n * cost.chunk)
     busy = steps * step + quads * (cost.quad + cost.sliced_quad * slices + cost.split_quad * split)
     writes = ceil_div(quads, threads)
     waiting = (
         cost.start + steps * cost.step + writes * cost.write + split * (cost.split + cost.split_read * splits * writes)
     )
 
-    registers = 40 + 4 * loads + 5.6 * quads * slices / threads
-    resident = min(max(int(65536 / (registers * threads)), 1), 8)
+    registers = min(40 + 4 * loads + 5.6 * quads * slices / threads, device.family.registers)
+    resident = min(max(int(device.family.unit_registers / (registers * threads)), 1), 8)
     per_unit = ceil_div(tiling.tiles(problem) * splits, device.units)
-    dispatch = 3 + cost.code * loads * (1 + 3 * problem.gathered)
-    return dispatch + ceil_div(per_unit, resident) * waiting + per_unit * busy
+    dispatch = 3 + cost.code * loads * (1 + 3 * gathered)
+    return dispatch + ceil_div(per_unit, resident) * waiting + per_unit * busy * device.family.slowness
 
 
-@functools.lru_cache(maxsize=1024)
-def ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
-    """Each tiling with its estimate, best first."""
-    options = {}
-    for tiling in _possible(problem.cooperative, device):
+def _correction(tiling: Tiling, device: Capabilities) -> float:
+    """What the calibration found for this tiling, or for the one that is most like it."""
+
+    def unlikeness(timed: Tiling) -> tuple[bool, int, int]:
+        sums, threads = timed.sums(device) - tiling.sums(device), timed.threads(device) - tiling.threads(device)
+        return timed != tiling, abs(sums), abs(threads)
+
+    factors = {Tiling(*timed): factor for timed, factor in device.corrections}
+    return factors[min(factors, key=unlikeness)] if factors and not tiling.cooperative else 1
+
+
+def _costs(problem: Problem, device: Capabilities, *, cooperative: bool) -> dict[Tiling, float]:
+    options, is_bound = {}, device.family.is_lean and not device.software
+    for tiling in possible(cooperative, device):
         whole, tiles = tiling.steps(problem), tiling.tiles(problem)
         least = ceil_div(whole, _MAX_STEPS) if device.splits or device.software else 1
         more = [count for count in _SPLITS if least < count <= 3 * device.units / tiles] if device.splits else []
         for count in (least, *more):
             split = tiling.with_splits(count, problem)
-            options[split] = estimate(problem, split, device)
+            if not is_bound or _registers(problem, split, device) <= device.family.registers:
+                options[split] = estimate(problem, split, device) * _correction(tiling, device)
     return dict(sorted(options.items(), key=lambda option: option[1]))
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
+    """Each tiling with its estimate, best first. Those of the kernel that is not preferred are for the tuner alone."""
+    scalar = _costs(problem, device, cooperative=False)
+    cooperative = _costs(problem, device, cooperative=True) if problem.halves else {}
+    preferred, other = (cooperative, scalar) if cooperative and device.prefers_matrices else (scalar, cooperative)
+    return preferred | dict.fromkeys(other, math.inf)

@@ -52,8 +52,9 @@ def _rows(kernel: Kernel) -> tuple[Node, int, int]:
 
 
 def _is_interleaved(kernel: Kernel) -> bool:
-    """Whether a step along a row is a jump in the largest buffer that is read."""
-    main = max(places(kernel.operands), key=lambda place: now(place.buffer.size), default=None)
+    """Whether a step along a row is a jump in the largest buffer that it moves through."""
+    moving = [place for place in places(kernel.operands) if place.layout.dims and place.layout.dims[-1][1]]
+    main = max(moving, key=lambda place: now(place.buffer.size), default=None)
     return main is not None and len(main.layout.dims) > 1 and abs(main.layout.dims[-1][1]) > 1
 
 
