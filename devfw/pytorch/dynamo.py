@@ -16,13 +16,15 @@ import numpy as np
 import torch
 
 from devfw.backends import config
-from devfw.errors import Unsupported
+from devfw.errors import ConfigError, Unsupported
 from devfw.ir.dtypes import FLOAT64
 from devfw.program import Argument, Method, Program, Ref, Spec, Tree, WeightRef
 from devfw.program.quantize import checked_weights, quantize
 from devfw.program.walk import without_dead_calls
 from devfw.pytorch import private
 from devfw.pytorch.calls import CallWriter
+from devfw.pytorch.device.compiled import RecordedGraph
+from devfw.pytorch.device.storage import is_ours, queue_of
 from devfw.pytorch.functional import decompositions
 from devfw.pytorch.private import pytree
 from devfw.pytorch.program import traced_value, warn_of_training
@@ -63,17 +65,40 @@ def backend(
 ) -> Callable[..., Any]:
     """`options` holds `frozen`, the keywords that `devfw.compile` has for a Program, and the chosen backend's own."""
     settings = _Settings.of(options or {})
+    if (device := next(filter(is_ours, _devices(graph)), None)) is not None:
+        return _on_torch_device(graph, examples, device, settings)
     if _needs_gradients(graph):
-        reason = "gradients are needed, and devfw is for inference. Call the model under torch.no_grad()"
+        reason = "gradients are needed. Call the model under torch.no_grad(), or move it to devfw.torch_device()"
         return _InTorch(graph, reason, settings.request.strict)
 
     def compile_functional(functional: torch.fx.GraphModule, _examples: Sequence[Any]) -> Callable[..., Any]:
         warn_of_training(functional)
         views = Views(functional)
-        return private.TakesOneList(views.around(_CompiledGraph(views.core, private.steady_inputs(), settings)))
+        return private.takes_one_list(views.around(_CompiledGraph(views.core, private.steady_inputs(), settings)))
 
     with torch.no_grad():
         return private.through_aot_autograd(graph, examples, compile_functional, decompositions())
+
+
+def _devices(graph: torch.fx.GraphModule) -> list[torch.device]:
+    values = pytree.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    return [value.device for value in values if isinstance(value, torch.Tensor)]
+
+
+def _on_torch_device(
+    graph: torch.fx.GraphModule, examples: Sequence[Any], device: torch.device, settings: _Settings
+) -> Callable[..., Any]:
+    request = settings.request
+    if settings.weights or request.options or request.precision not in (None, "native"):
+        raise ConfigError(
+            f"tensors on {device} are computed in their own types, with the options of devfw.torch_device. "
+            "For halves, use torch.autocast."
+        )
+
+    def compile_graph(functional: torch.fx.GraphModule, _examples: Sequence[Any]) -> Callable[..., Any]:
+        return private.takes_one_list(RecordedGraph(functional, queue_of(device), bool(request.strict)))
+
+    return private.with_backward(graph, examples, compile_graph)
 
 
 def _needs_gradients(graph: torch.fx.GraphModule) -> bool:

@@ -143,22 +143,27 @@ def through_aot_autograd(
         return aot_autograd(fw_compiler=compiler, decompositions=others)(graph, examples)  # type: ignore[no-any-return]
 
 
+def with_backward(graph: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[..., Any]) -> Any:
+    """Hand `compiler` the graphs of the forward and of the backward pass, which may write to their inputs."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(fw_compiler=compiler, keep_inference_input_mutations=True)(graph, examples)
+
+
 def steady_inputs() -> set[int]:
     """For such a compiler: the positions of the parameters and buffers that its graph does not change."""
     facts = torch._guards.TracingContext.get().fw_metadata
     return {*facts.static_input_indices} - {*facts.mutated_inp_runtime_indices}
 
 
-class TakesOneList:
+def takes_one_list(run: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]], Sequence[Any]]:
     """A compiled graph to which AOTAutograd passes the arguments as one list."""
 
-    _boxed_call = True
+    def boxed(args: list[Any]) -> Sequence[Any]:
+        return run(args)
 
-    def __init__(self, run: Callable[[list[Any]], Sequence[Any]]) -> None:
-        self._run = run
-
-    def __call__(self, args: list[Any]) -> Sequence[Any]:
-        return self._run(args)
+    boxed._boxed_call = True  # type: ignore[attr-defined]
+    return boxed
 
 
 # What follows is for a device of devfw's own.
@@ -292,3 +297,8 @@ def print_from_the_host(move: Callable[[torch.Tensor], torch.Tensor]) -> None:
         return plain(move(tensor) if type(tensor.data) is torch.Tensor else tensor, indent)
 
     torch._tensor_str._tensor_str = text
+
+
+def capsule_of(tensor: torch.Tensor, versioned: bool) -> Any:
+    """`Tensor.__dlpack__` knows only torch's own devices."""
+    return (torch._C._to_dlpack_versioned if versioned else torch._C._to_dlpack)(tensor)

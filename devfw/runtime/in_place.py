@@ -26,12 +26,13 @@ def check(method: Method, leaves: Sequence[Any]) -> None:
 
 
 def write(target: Any, value: Any) -> None:
-    array = tensors.on_host(value)
     if isinstance(target, np.ndarray):
-        target[...] = array
+        target[...] = tensors.on_host(value)
         return
+    stays = tensors.is_on_torch_device(target)
     with sys.modules["torch"].inference_mode(target.is_inference()):
-        target.detach().copy_(tensors.to_torch([array], None)[0])
+        (new,) = tensors.to_torch([value], target) if stays else tensors.to_torch([tensors.on_host(value)], None)
+        target.detach().copy_(new)
 
 
 def _repeats_elements(place: Array) -> bool:

@@ -54,7 +54,8 @@ class ReadyMethod:
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         values, like, leaves = self._signature.bind(args, kwargs)
-        results = self._run_in_place(values, leaves, False) if self._method.changed_inputs else self._run(values)
+        stays = like is not None and tensors.is_on_torch_device(like)
+        results = self._run_in_place(values, leaves, stays) if self._method.changed_inputs else self._run(values, stays)
         if like is not None or self._always_gives_torch:
             results = tensors.to_torch(results, like)
         return self._signature.structured(results)

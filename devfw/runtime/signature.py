@@ -92,7 +92,7 @@ def _misfit(spec: Spec, value: Any, sizes: dict[str, tuple[int, str]]) -> str | 
 
 def _array_of_tensor(spec: Spec, tensor: Any) -> Any:
     try:
-        return tensors.from_torch(tensor)
+        return tensors.input_of(tensor)
     except (RuntimeError, TypeError) as error:
         raise InputError(f"the input {spec.name!r} must be a dense tensor of {_expected(spec)}: {error}") from error
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from devfw import store
 from devfw.backends.names import Device
 from devfw.errors import Unsupported
 from devfw.ir.dtypes import BFLOAT16, Array
@@ -45,6 +46,16 @@ def plain(array: Any) -> Array:
     return result
 
 
+def is_on_torch_device(tensor: Any) -> bool:
+    """Whether a torch tensor is on a device that `devfw.torch_device` has opened."""
+    return store.torch_bridge is not None and store.torch_bridge.owns(tensor)
+
+
+def input_of(tensor: Any) -> Array | DeviceTensor:
+    bridge = store.torch_bridge
+    return bridge.data_of(tensor) if bridge is not None and bridge.owns(tensor) else from_torch(tensor)
+
+
 def from_torch(tensor: Any) -> Array:
     torch = sys.modules["torch"]
     if tensor.dtype is torch.bfloat16:
@@ -64,6 +75,8 @@ def to_torch(results: list[Any], like: Any) -> list[Any]:
     tensor_over = _tensor_maker()
     if like is None or like.is_cpu:
         return [tensor_over(item) if isinstance(item, np.ndarray) else item for item in results]
+    if (bridge := store.torch_bridge) is not None and bridge.owns(like):
+        return [bridge.tensor_of(x, like.device) if isinstance(x, np.ndarray | DeviceTensor) else x for x in results]
     return [tensor_over(item).to(like.device) if isinstance(item, np.ndarray) else item for item in results]
 
 

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch.optim import optimizer
 
+from devfw import store
 from devfw.backends.selection import AUTO, parse_request
 from devfw.errors import DeviceError
 from devfw.pytorch import private
 from devfw.pytorch.device import autocast, draws, kernels, transfers
+from devfw.pytorch.device.bridge import Bridge
 from devfw.pytorch.device.module import DeviceModule
 from devfw.pytorch.device.queue import Queue, lock
 from devfw.pytorch.device.storage import is_ours, queues
 from devfw.runtime.placement import Request
-from devfw.store import Store
 
 _OF_TORCH = ("cpu", "cuda")
 _BEFORE_TORCHS_OWN = 5  # The priority of a way to load storages.
@@ -37,7 +38,7 @@ def open_device(name: Any, strict: bool | None, options: Mapping[str, Any] | Non
                 "or through devfw.compile."
             )
         if index not in queues:
-            site = dataclasses.replace(placement.site, store=Store(is_queued=True))
+            site = dataclasses.replace(placement.site, store=store.Store(is_queued=True))
             queues[index] = Queue(dataclasses.replace(placement, site=site), torch.device(kind, index))
         queues[index].set_strict(placement.strict)
         return queues[index].device
@@ -60,7 +61,7 @@ def _take_slot(kind: str) -> None:
     private.pin_by_copying(_libraries[0])
     private.print_from_the_host(lambda tensor: transfers.to_host(tensor) if is_ours(tensor.device) else tensor)
     torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda storage: None, transfers.restored)
-    torch.Generator = draws.Generator
+    torch.Generator, store.torch_bridge = draws.Generator, Bridge()
     # A step is where a training loop turns. The device also works on the gradients while the update is recorded.
     for register in (optimizer.register_optimizer_step_pre_hook, optimizer.register_optimizer_step_post_hook):
         register(_flush)

@@ -1,10 +1,11 @@
 """One device's ops, from their recording to their results: when a tape runs, and what becomes of one that fails."""
 
+import contextlib
 import dataclasses
 import threading
 import weakref
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,12 +46,13 @@ def _anew(error: Error) -> Error:
 
 
 class Queue:
-    """Every method but `record` takes the lock itself."""
+    """The caller of `record` and of `end_if_long` holds the lock. `reads` counts the values that have been asked for."""
 
     def __init__(self, placement: Placement, device: torch.device) -> None:
         self.device, self.site, self.tape = device, placement.site, Tape()
         self.usage, self.most_allocated, self.most_reserved = Usage(), 0, 0
-        self.may_cut = True
+        self.reads = 0
+        self._may_cut, self._insists = True, False
         self._replays = Replays(placement)
         self._last_seen: dict[Form, int] = {}
         self._due: deque[Tape] = deque()  # One stays here until it has run, so that Ctrl-C loses nothing.
@@ -59,11 +61,11 @@ class Queue:
 
     @property
     def is_strict(self) -> bool:
-        return self._replays.placement.strict
+        return self._insists or self._replays.placement.strict
 
     def set_strict(self, strict: bool) -> None:
         with lock:
-            if strict != self.is_strict:
+            if strict != self._replays.placement.strict:
                 self._drain()
                 self._replays.clear()
                 self._replays.placement = dataclasses.replace(self._replays.placement, strict=strict)
@@ -90,7 +92,22 @@ class Queue:
     def _ends_before(self, form: Form, length: int) -> bool:
         has_turned = length - self._last_seen.get(form, length) >= _RARE
         is_like_first = length >= 2 * _LONG and form is self.tape.forms[0]
-        return self.may_cut and (has_turned or is_like_first or length >= 4 * _LONG)
+        return self._may_cut and (has_turned or is_like_first or length >= 4 * _LONG)
+
+    def end_if_long(self) -> None:
+        if len(self.tape.forms) >= _LONG and self._may_cut:
+            self.flush()
+
+    @contextlib.contextmanager
+    def uninterrupted(self, strict: bool) -> Iterator[None]:
+        """Within the block, only a read ends the tape."""
+        with lock:
+            before = self._may_cut, self._insists
+            self._may_cut, self._insists = False, strict or self._insists
+            try:
+                yield
+            finally:
+                self._may_cut, self._insists = before
 
     def flush(self) -> None:
         """Begin all that has been recorded."""
@@ -209,6 +226,7 @@ class Queue:
     def computed(self, value: Value) -> Array | DeviceTensor:
         """The elements, in the row-major order of the value's shape. They must not be changed."""
         with lock:
+            self.reads += 1
             if value.data is None:
                 self.flush()
             self._confirm()
@@ -236,7 +254,7 @@ class Queue:
         with lock:
             data = array
             if layout.nbytes >= _SMALL_BYTES:
-                if len(self.tape.forms) >= _WORTH_A_RUN and self.may_cut:
+                if len(self.tape.forms) >= _WORTH_A_RUN and self._may_cut:
                     self.flush()
                 try:
                     data = self._uploaded(array)

@@ -24,7 +24,7 @@ _TRUTHS = ("false", "true")  # As keys, they must differ from 0 and 1.
 _default_type = torch.get_default_dtype
 
 
-def _gather(items: Iterable[Any], key: list[Any], storages: list[Any], floats: list[float]) -> None:
+def gather(items: Iterable[Any], key: list[Any], storages: list[Any], floats: list[float]) -> None:
     """Raises `AttributeError` at a tensor that lies elsewhere."""
     for item in items:
         kind = type(item)
@@ -37,7 +37,7 @@ def _gather(items: Iterable[Any], key: list[Any], storages: list[Any], floats: l
             key.append(_TRUTHS[item])
         elif kind is list or kind is tuple:
             key.append(len(item))
-            _gather(item, key, storages, floats)
+            gather(item, key, storages, floats)
         elif kind is complex:
             key.append(complex)
         else:
@@ -62,9 +62,9 @@ class Recorder:
         key, storages, floats = [_default_type(), *kwargs], list[Any](), list[Any]()
         with lock:
             try:
-                _gather(args, key, storages, floats)
+                gather(args, key, storages, floats)
                 if kwargs:
-                    _gather(kwargs.values(), key, storages, floats)
+                    gather(kwargs.values(), key, storages, floats)
             except AttributeError:
                 args, kwargs = transfers.adopted(self._op, args, kwargs)
                 return self(*args, **kwargs) if not self._draws else self._with(generator, args, kwargs)

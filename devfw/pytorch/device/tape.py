@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -70,6 +70,20 @@ class Step(NamedTuple):
     results: Sequence[Value]
 
 
+class Passage(NamedTuple):
+    """A stretch of a tape. Its `refs` count its results from 0, and its operands from ~0. It gives those `kept`."""
+
+    forms: Sequence[Form]
+    refs: Sequence[int]
+    numbers: Sequence[Any]
+    layouts: Sequence[Any]
+    kept: Sequence[int]
+
+
+def _dead() -> None:
+    """Stands for a weak reference to a value that has gone."""
+
+
 class Tape:
     """`refs` has the operands of each of `forms` in turn: `i` for result `i`, and `~i` for input `i`."""
 
@@ -79,7 +93,7 @@ class Tape:
         self.refs: list[int] = []
         self.numbers: list[Any] = []
         self.inputs: list[Value] = []
-        self.results: list[weakref.ref[Value]] = []
+        self.results: list[Callable[[], Value | None]] = []
         self.layouts: list[Any] = []  # Of the results.
 
     def ref_of(self, value: Value) -> int:
@@ -96,6 +110,37 @@ class Tape:
             value.tape, value.ref = self.serial, len(self.results)
             self.results.append(weakref.ref(value))
             self.layouts.append(value.layout)
+
+    def mark(self) -> tuple[int, int, int, list[Value | None]]:
+        """The present end. It keeps the results so far alive."""
+        return len(self.forms), len(self.refs), len(self.numbers), [result() for result in self.results]
+
+    def passage(self, mark: Any, wanted: Sequence[Value]) -> tuple[Passage, list[Value], list[int]]:
+        """All since `mark`, its operands, and where `wanted` are among those and then the results that it gives."""
+        forms, refs, numbers, earlier = mark
+        start, wanted_refs = len(earlier), [self.ref_of(value) for value in wanted]
+        outer = list(dict.fromkeys(ref for ref in (*self.refs[refs:], *wanted_refs) if ref < start))
+        kept = list(dict.fromkeys(ref for ref in wanted_refs if ref >= start))
+        place = {ref: at for at, ref in enumerate([*outer, *kept])}
+        local = [ref - start if ref >= start else ~place[ref] for ref in self.refs[refs:]]
+        passage = Passage(
+            self.forms[forms:], local, self.numbers[numbers:], self.layouts[start:], [ref - start for ref in kept]
+        )
+        operands = [earlier[ref] if ref >= 0 else self.inputs[~ref] for ref in outer]
+        return passage, operands, [place[ref] for ref in wanted_refs]
+
+    def repeat(self, passage: Passage, operands: Sequence[Value]) -> list[Value]:
+        start, count = len(self.results), len(passage.layouts)
+        own = [*range(start, start + count), *reversed([self.ref_of(value) for value in operands])]
+        self.forms += passage.forms
+        self.refs += map(own.__getitem__, passage.refs)
+        self.numbers += passage.numbers
+        self.layouts += passage.layouts
+        self.results += [_dead] * count
+        kept = [Value(passage.layouts[at], self.serial, start + at) for at in passage.kept]
+        for value in kept:
+            self.results[value.ref] = weakref.ref(value)
+        return kept
 
     def alive(self) -> dict[int, Value]:
         """The results that a tensor still holds. Only those need to be stored."""

@@ -12,9 +12,7 @@ from devfw.pytorch.device import schemas
 from devfw.pytorch.device.queue import Queue, lock
 from devfw.pytorch.device.storage import Layout, Storage, is_ours, new_storage, new_tensor, on_host, queue_of
 from devfw.pytorch.device.tape import Value
-from devfw.pytorch.values import torch_type
 from devfw.runtime.tensors import from_torch
-from devfw.store import DeviceTensor
 
 _WHOLE_BYTES = 1 << 20  # A storage up to this size comes to the host whole, sooner than a view of it gets a plan.
 _TAKE_HOST_INDICES = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index", "_unsafe_index_put")
@@ -105,14 +103,3 @@ def restored(storage: torch.UntypedStorage, location: str) -> Storage | None:
     return new_storage(queue.holding(Layout.of(queue, data.shape, torch.uint8), data.numpy().copy()))
 
 
-def tensor_of(data: Any, queue: Queue) -> torch.Tensor:
-    """Over an array or a device tensor that nothing will change."""
-    return new_tensor(queue.holding(Layout.of(queue, data.shape, torch_type(data.dtype)), data))
-
-
-def data_of(tensor: torch.Tensor) -> Any | DeviceTensor:
-    """The elements where they lie, in row-major order. They must not be changed."""
-    if not storage_of(tensor).value.layout.is_that_of(tensor):
-        tensor = tensor.detach().clone()
-    value = tensor.untyped_storage().value
-    return value.layout.queue.computed(value)
