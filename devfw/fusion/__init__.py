@@ -2,6 +2,7 @@
 
 from devfw.fusion.build import Builder
 from devfw.fusion.columns import sum_single_columns
+from devfw.fusion.delay import delay
 from devfw.fusion.kernel import Buffer, Expr, Kernel, Place, Policy, Schedule, Write, load, places, reindex, walk
 from devfw.fusion.layout import Layout
 from devfw.fusion.listing import Listing
@@ -39,6 +40,7 @@ def schedule(graph: Graph, policy: Policy) -> Schedule:
     """The kernels that compute `graph`, as few as `policy` allows."""
     built = Builder(graph, policy)
     level_of = Merger(built.kernels, policy).level
+    delay(level_of)
     levels: list[list[Kernel]] = [[] for _ in range(max(level_of.values(), default=-1) + 1)]
     for kernel, level in level_of.items():
         levels[level].append(kernel)
