@@ -96,7 +96,7 @@ def _error(got: np.ndarray, wanted: np.ndarray) -> float:
     return float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted)) if got.shape == wanted.shape else math.inf
 
 
-def _report(jobs: list[str], figures: dict[tuple[str, str], Figures]) -> None:
+def _report(figures: dict[tuple[str, str], Figures]) -> None:
     print("| Job | Contender | ms | Over the peer | First result, s | Peak MB | Error |\n|---|---|---|---|---|---|---|")
     ratios: dict[str, list[float]] = {}
     for (job, contender), own in figures.items():
@@ -106,7 +106,7 @@ def _report(jobs: list[str], figures: dict[tuple[str, str], Figures]) -> None:
         print(f"| {job} | {contender} | {' | '.join(cells)} | {own.error:.0e} |")
     for contender, each in ratios.items():
         if contender != "peer":
-            print(f"{contender}: {statistics.geometric_mean(each):.2f} times the peer's time, {len(each)} of {len(jobs)} jobs")
+            print(f"{contender}: {statistics.geometric_mean(each):.2f} times the peer's time over {len(each)} jobs")
 
 
 def main() -> None:
@@ -132,7 +132,7 @@ def main() -> None:
             pipe.send(None)
             if (timed := _answer(pipe, (job, contender))) is not None:
                 figures[job, contender] = Figures(*timed, _error(results[job, contender], results[job, "cpu"]))
-    _report(jobs, figures)
+    _report(figures)
     wrong = [who for who, own in figures.items() if who[1] != "peer" and not own.error <= _BOUND]
     if wrong or len(figures) < len(pipes) - len(jobs):
         sys.exit(f"wrong: {wrong}" if wrong else "a contender failed")

@@ -10,9 +10,9 @@ import devfw.lowering.aten  # fills the table
 import devfw.lowering.executorch  # fills the table
 import devfw.lowering.onnx  # noqa: F401  (fills the table)
 from devfw.errors import Error, ProgramError, Unsupported
-from devfw.ir import Node, ops
 from devfw.ir.dtypes import Array
 from devfw.ir.graph import attribute
+from devfw.lowering import pairs
 from devfw.lowering.deferred import Deferred
 from devfw.lowering.table import TABLE
 from devfw.program import Argument, Block, Call, Ref, StateRef, WeightRef, walk
@@ -21,7 +21,7 @@ from devfw.program import Argument, Block, Call, Ref, StateRef, WeightRef, walk
 HOST_CAUSES = {
     "random": "it draws random numbers",
     "data-dependent": "it gives a size or a Python number that depends on the data",
-    "type": "it works on complex numbers, or on another type that devfw does not compute in",
+    "type": "devfw has no lowering for it on complex numbers, or on this type",
 }
 
 
@@ -81,7 +81,7 @@ class Scope:
         if argument not in self.values:
             if not isinstance(argument, WeightRef) or argument.name not in self._weights:
                 raise ProgramError(f"the program uses {argument}, which nothing defines")
-            self.values[argument] = ops.constant(self._weights[argument.name], key=f"weight {argument.name}")
+            self.values[argument] = pairs.constant(self._weights[argument.name], f"weight {argument.name}")
         return self.values[argument]
 
     def lower(self, calls: Iterable[Call], copies: int = 1) -> None:
@@ -90,7 +90,8 @@ class Scope:
             if name not in TABLE:
                 raise Unsupported(f"devfw has no op {source}")
             try:
-                returned = TABLE[name](*self.resolve(call.args, copies))
+                args = self.resolve(call.args, copies)
+                returned = pairs.lowering_of(name, args)(*args)
             except Deferred as deferred:
                 deferred.call = call
                 raise
@@ -102,5 +103,5 @@ class Scope:
             results = list(returned) if isinstance(returned, list | tuple) else [returned]
             if len(results) < len(call.results):
                 raise ProgramError(f"{source} gives {len(results)} results, not {len(call.results)}")
-            attribute([result for result in results if isinstance(result, Node)], source)
+            attribute(pairs.nodes_of(results), source)
             self.values.update(zip(map(Ref, call.results), results, strict=False))

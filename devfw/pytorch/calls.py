@@ -1,8 +1,10 @@
 """Turning the nodes of a functional torch.fx graph into calls."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -11,9 +13,11 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from devfw.errors import Unsupported
 from devfw.ir import dtypes
+from devfw.lowering.aten.generator import KEYED, KEYS
 from devfw.lowering.aten.indexing import without_masks
 from devfw.lowering.deferred import WHILE
-from devfw.lowering.table import TABLE
+from devfw.lowering.pairs import NUMBER, ON_COMPLEX, PART_TYPES
+from devfw.lowering.table import RANDOM, TABLE
 from devfw.program import Argument, Block, WeightRef
 from devfw.program.builder import Builder
 from devfw.pytorch import private
@@ -90,9 +94,9 @@ def _is_false_bound(node: torch.fx.Node) -> bool:
 
 def _host_cause(node: torch.fx.Node) -> str | None:
     tensors = [tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part)]
-    numbers = pytree.tree_leaves(node.args)
-    if any(numpy_type(x.dtype) not in dtypes.ALL for x in tensors) or any(isinstance(x, complex) for x in numbers):
-        return "type"
+    foreign = {numpy_type(x.dtype) for x in tensors} - dtypes.ALL
+    if foreign or any(isinstance(x, complex) for x in pytree.tree_leaves(node.args)):
+        return None if foreign <= PART_TYPES.keys() and table_name(node.target) in ON_COMPLEX else "type"
     if draws_random_numbers(node):
         return "random"
     return "data-dependent" if node.meta.get("unbacked_bindings") and str(node.target) not in TABLE else None
@@ -115,6 +119,7 @@ class CallWriter(Builder):
         super().__init__(inputs)
         self.symbols: dict[sympy.Symbol, Argument] = {}
         self._constants = constants
+        self._draws: dict[Argument, Iterator[int]] = defaultdict(itertools.count)  # From each generator.
         self._values: dict[torch.fx.Node, Any] = {}
 
     def require(self, condition: Argument, message: str) -> None:
@@ -163,9 +168,7 @@ class CallWriter(Builder):
         if isinstance(value, torch.device | torch.layout | torch.memory_format | torch.Generator):
             return None
         if isinstance(value, complex):
-            parts = [self.call("aten.scalar_tensor.default", x, dtypes.FLOAT64) for x in (value.real, value.imag)]
-            number = self.call("type:aten.complex.default", *parts)
-            return self.call("type:aten._local_scalar_dense.default", number)
+            return self.call(NUMBER, value.real, value.imag)
         return self.size(value)
 
     def _node(self, node: torch.fx.Node) -> Any:
@@ -215,9 +218,11 @@ class CallWriter(Builder):
         outputs = tensors_of(node)
         if "pin_memory" in named and "dtype" in named and len(outputs) == 1:
             named["dtype"] = outputs[0].dtype  # A factory's default is torch's default type at the time of export.
-        args = [self._argument(value) for value in named.values()]
+        args: list[Any] = [None if name == "generator" else self._argument(value) for name, value in named.items()]
         if cause := _host_cause(node):
             op = f"{cause}:{op}"
+            if op in RANDOM and (key := self._argument(named.get("generator"))):
+                op, args = KEYED + op, [self.call(KEYS, key, next(self._draws[key])), *args]
         elif any(ranks := _mask_ranks(node)):  # Known beforehand, the counts of many masks are read in one go.
             with self.labelled(_label(node)):
                 return without_masks(ranks, self, op, *args)[0]

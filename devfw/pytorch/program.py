@@ -11,6 +11,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from devfw.errors import Unsupported
 from devfw.ir.dtypes import Array
+from devfw.lowering.aten.generator import KEY_WORDS
 from devfw.program import Argument, Method, Program, Ref, StateRef, WeightRef, walk
 from devfw.pytorch import private
 from devfw.pytorch.calls import ROOT, CallWriter, draws_random_numbers
@@ -43,8 +44,14 @@ class _Tensors:
         self.by_name: dict[str, torch.Tensor] = {}
 
     def reference(self, exported: ExportedProgram, target: str) -> WeightRef | StateRef:
-        tensor = _stored_tensor(exported, target)
-        key = identity(tensor)
+        """A generator becomes a key, which is state: the words that it would draw next."""
+        key: Hashable
+        if isinstance(generator := exported.constants.get(target), torch.Generator):
+            tensor = torch.empty(KEY_WORDS, dtype=torch.int32, device=generator.device)
+            tensor.random_(generator=generator.clone_state())
+            self._changed.add(key := id(generator))
+        else:
+            key = identity(tensor := _stored_tensor(exported, target))
         if key not in self._references:
             plain = target.removeprefix(f"{ROOT}.").removeprefix(LENT).replace("/", ".")
             candidates = itertools.chain([plain], (f"{plain}_{count}" for count in itertools.count(1)))
@@ -91,6 +98,9 @@ def _method(
         elif spec.target is not None:
             state, first = tensors.reference(exported, spec.target), _stored_tensor(exported, spec.target)
             updates[state.name] = _fitted(writer, result, traced_value(value), state, first)
+    for spec, key in zip(signature.input_specs, bound, strict=True):
+        if isinstance(key, StateRef) and isinstance(exported.constants.get(spec.target), torch.Generator):
+            updates[key.name] = writer.call("aten.add.Scalar", key, 1)
     results += changes.values()
     returns = tree_of(exported.call_spec.out_spec, iter(returned))
     output_names = [path if path[:1].isalpha() else f"out{index}" for index, path in enumerate(leaf_names(returns))]

@@ -7,10 +7,10 @@ from devfw.errors import Unsupported
 from devfw.ir import dtypes
 from devfw.ir.dtypes import BFLOAT16, Array, DType
 
-# The IR has none of these, so they only ever pass between calls that run in torch.
-_HOST_ONLY = ("complex64", "complex128", "uint16", "uint32", "uint64")
+# The IR has none of these. Complex tensors are lowered as pairs, and the others only pass between calls in torch.
+_FOREIGN = ("complex64", "complex128", "uint16", "uint32", "uint64")
 _NUMPY_TYPES = {getattr(torch, name): dtype for name, dtype in dtypes.BY_NAME.items()}
-_NUMPY_TYPES |= {getattr(torch, name): np.dtype(name) for name in _HOST_ONLY}
+_NUMPY_TYPES |= {getattr(torch, name): np.dtype(name) for name in _FOREIGN}
 _TORCH_TYPES = {dtype: torch_type for torch_type, dtype in _NUMPY_TYPES.items()}
 TYPES_BY_NUMBER = {torch.ops.prim.dtype(torch.empty(0, dtype=dtype, device="meta")): dtype for dtype in _NUMPY_TYPES}
 

@@ -8,10 +8,11 @@ from typing import Any
 from devfw import sizes
 from devfw.errors import ProgramError
 from devfw.ir import Graph, Node, ops
+from devfw.lowering.pairs import Complex
 from devfw.lowering.scope import Scope, source_of
 from devfw.passes import optimize
 from devfw.program import Program, Ref, StateRef
-from devfw.runtime import tensors
+from devfw.runtime import pairs, tensors
 from devfw.runtime.placement import Placement
 from devfw.runtime.plan import Plan, Watcher
 from devfw.runtime.stages import Stage
@@ -43,10 +44,13 @@ class Lowered:
             self.guards.cause = source_of(call)
             scope.lower([call])
         outputs = [scope.resolve(argument) for argument in stage.outputs]
+        given, self._complex_inputs = _packed(given)
+        outputs, self._complex_outputs = _packed(outputs)
         updates = {name: scope.resolve(argument) for name, argument in stage.updates.items()}
         self._tensor_inputs = [position for position, value in enumerate(given) if isinstance(value, Node)]
         self._others = [(position, value) for position, value in enumerate(outputs) if not isinstance(value, Node)]
         self.is_all_tensors = len(self._tensor_inputs) == len(given) and not (self._others or self.pattern.has_symbols)
+        self.is_all_tensors &= not (self._complex_inputs or self._complex_outputs)
         needed = set(Graph([], _nodes([*outputs, *updates.values()])).nodes) if self.pattern.has_symbols else set()
         self._tables = [table for table in self.pattern.symbols.close() if table.node in needed]
         self._table_values = [table.present_value() for table in self._tables]
@@ -79,11 +83,15 @@ class Lowered:
         return True
 
     def run(self, values: list[Any], state: dict[str, Any], on_device: bool, watch: Watcher | None) -> list[Any]:
+        if self._complex_inputs:
+            values = [pairs.for_graph(x) if at in self._complex_inputs else x for at, x in enumerate(values)]
         inputs = [*map(values.__getitem__, self._tensor_inputs), *self._table_values]
         results = self.plan.run(inputs, state, on_device, watch)
         for position, other in self._others:
             is_handed_on = isinstance(other, Foreign)
             results.insert(position, tensors.host_copy(values[other.position]) if is_handed_on else sizes.now(other))
+        for position in self._complex_outputs:
+            results[position] = pairs.from_graph(results[position])
         return results
 
     def destroy(self) -> None:
@@ -91,9 +99,15 @@ class Lowered:
 
 
 def _describe(value: Any) -> str:
-    if isinstance(value, Node):
+    if isinstance(value, Node | Complex):
         return f"{value.dtype}[{', '.join(map(_describe, value.shape))}]"
     return "any" if sizes.varies(value) else f"{list(value.shape)}" if isinstance(value, Foreign) else repr(value)
+
+
+def _packed(values: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """`values` with each complex one as a real tensor of pairs, and the positions of those."""
+    positions = [position for position, value in enumerate(values) if isinstance(value, Complex)]
+    return [value.packed() if isinstance(value, Complex) else value for value in values], positions
 
 
 def _nodes(values: Sequence[Any]) -> list[Node]:

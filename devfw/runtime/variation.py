@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from devfw import sizes
-from devfw.ir import dtypes, ops
+from devfw.lowering import pairs
 from devfw.store import DeviceTensor
 
 TENSORS = (np.ndarray, DeviceTensor)
@@ -18,7 +18,7 @@ TENSORS = (np.ndarray, DeviceTensor)
 
 @dataclass(frozen=True)
 class Foreign:
-    """An input of a type that the IR lacks, such as a complex one. A stage can measure it, or hand it on."""
+    """An input of a type that the IR lacks, such as uint32. A stage can measure it, or hand it on."""
 
     position: int
     shape: tuple[int, ...]
@@ -29,7 +29,7 @@ class Foreign:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, TENSORS) and value.dtype in dtypes.ALL
+    return isinstance(value, TENSORS) and value.dtype in pairs.LOWERED_TYPES
 
 
 def _is_number(value: Any) -> bool:
@@ -121,7 +121,7 @@ class Pattern:
     @staticmethod
     def _stand_in(position: int, value: Any, numbers: Iterator[Any]) -> Any:
         if _is_tensor(value):
-            return ops.placeholder([next(numbers) for _ in value.shape], value.dtype)
+            return pairs.placeholder(tuple(next(numbers) for _ in value.shape), value.dtype)
         if isinstance(value, TENSORS):
             return Foreign(position, value.shape)
         return next(numbers) if _is_number(value) else value

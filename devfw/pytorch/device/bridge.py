@@ -24,7 +24,7 @@ class Bridge:
         return is_ours(tensor.device)
 
     def data_of(self, tensor: torch.Tensor) -> Array | DeviceTensor:
-        if not transfers.storage_of(tensor).value.layout.is_that_of(tensor):
+        if not transfers.storage_of(tensor).value.layout.is_that_of(tensor) or tensor.is_conj():
             tensor = tensor.detach().clone()
         value = tensor.untyped_storage().value
         return value.layout.queue.computed(value)  # type: ignore[no-any-return]

@@ -13,9 +13,11 @@ import torch
 
 from devfw.errors import Error, InputError, OutOfMemory
 from devfw.ir.dtypes import Array
+from devfw.lowering.pairs import PART_TYPES, as_pairs
 from devfw.program import Ref, walk
 from devfw.pytorch.device.replay import Replays
 from devfw.pytorch.device.tape import Form, Step, Tape, Usage, Value
+from devfw.runtime.pairs import from_graph
 from devfw.runtime.placement import Placement
 from devfw.store import DeviceTensor
 
@@ -46,7 +48,7 @@ def _anew(error: Error) -> Error:
 
 
 class Queue:
-    """The caller of `record` and of `end_if_long` holds the lock. `reads` counts the values that have been asked for."""
+    """The caller of `record` and of `end_if_long` holds the lock. `reads` counts the values that were asked for."""
 
     def __init__(self, placement: Placement, device: torch.device) -> None:
         self.device, self.site, self.tape = device, placement.site, Tape()
@@ -148,6 +150,8 @@ class Queue:
         site = self.site
         if not (array.size and site.backend.has("upload")):
             return array
+        if array.dtype in PART_TYPES:
+            return from_graph(self._uploaded(as_pairs(array)))
         return site.backend.call("upload", array=array, target=site.target, options=site.options, store=site.store)
 
     def _finish(self) -> None:

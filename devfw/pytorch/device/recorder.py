@@ -39,10 +39,10 @@ def gather(items: Iterable[Any], key: list[Any], storages: list[Any], floats: li
             key.append(len(item))
             gather(item, key, storages, floats)
         elif kind is complex:
-            key.append(complex)
+            key.append((complex, repr(item)))
         else:
             storages.append(storage := item.untyped_storage())
-            key += storage.value.layout, item.shape, item.stride(), item.storage_offset(), item.dtype
+            key += storage.value.layout, item.shape, item.stride(), item.storage_offset(), item.dtype, item.is_conj()
 
 
 class Recorder:
@@ -105,7 +105,7 @@ class Recorder:
         if len(self._known) >= _MOST_FRAGMENTS:
             self._known.clear()
         found: Fragment | str = "it takes memory as another type than it was written in"
-        if all(tensor.dtype == tensor.untyped_storage().value.layout.dtype for tensor in tensors):
+        if all(tensor.untyped_storage().value.layout.shows(tensor.dtype) for tensor in tensors):
             try:
                 call = Call(self._op, self._name, args, kwargs, self._floats_vary)
                 found = fragment_of(call, _queue_of(tensors, kwargs))

@@ -72,6 +72,10 @@ class Layout:
         """The axes from the outermost in memory to the innermost."""
         return memory_order(self.shape, self.strides)
 
+    def shows(self, dtype: torch.dtype) -> bool:
+        """Whether a graph can take the value in that type: its own, or between complex numbers and their parts."""
+        return dtype == self.dtype or (dtype.to_real() == self.dtype.to_real() and not self.nbytes % dtype.itemsize)
+
     def is_that_of(self, tensor: torch.Tensor) -> bool:
         if tensor.shape != self.shape or tensor.dtype != self.dtype:
             return False

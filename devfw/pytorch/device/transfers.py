@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from devfw.ir import dtypes
+from devfw.lowering.pairs import LOWERED_TYPES
 from devfw.pytorch import private
 from devfw.pytorch.device import schemas
 from devfw.pytorch.device.queue import Queue, lock
@@ -37,7 +37,7 @@ def storage_of(tensor: torch.Tensor) -> Storage:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a graph can read the tensor. Any other only ever lies on the host, so copying it is no fallback."""
     layout = storage_of(tensor).value.layout
-    return tensor.dtype == layout.dtype and layout.numpy_type in dtypes.ALL and not tensor.is_neg()
+    return layout.shows(tensor.dtype) and layout.numpy_type in LOWERED_TYPES and not tensor.is_neg()
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -101,5 +101,3 @@ def restored(storage: torch.UntypedStorage, location: str) -> Storage | None:
         return None
     queue, data = queue_of(torch.device(location)), torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage.cpu())
     return new_storage(queue.holding(Layout.of(queue, data.shape, torch.uint8), data.numpy().copy()))
-
-

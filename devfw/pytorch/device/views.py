@@ -75,8 +75,37 @@ def _uncut(builder: Builder, cut: Ref, layout: Layout, extents: list[int]) -> Re
     return _permuted(builder, stored, _inverse(layout.order))
 
 
+def _retyped(builder: Builder, value: Ref, layout: Layout, dtype: torch.dtype) -> tuple[Ref, Layout]:
+    """The same memory with one axis, as complex numbers if it was real, and as their parts if it was complex."""
+    flat = Layout.of(layout.queue, (layout.nbytes // dtype.itemsize,), dtype)
+    if dtype.is_complex:
+        return builder.call("aten.view_as_complex.default", _cut(builder, value, layout, [flat.size, 2])), flat
+    pairs = builder.call("aten.view_as_real.default", _permuted(builder, value, layout.order))
+    return builder.call(_VIEW, pairs, flat.shape), flat
+
+
+def _conjugated(builder: Builder, x: Ref, tensor: torch.Tensor) -> Ref:
+    return builder.call("aten.conj.default", x) if tensor.is_conj() else x
+
+
 def read(builder: Builder, value: Ref, layout: Layout, tensor: torch.Tensor) -> Ref:
     """The elements of `tensor`, whose storage holds `value`."""
+    if tensor.dtype != layout.dtype:
+        value, layout = _retyped(builder, value, layout, tensor.dtype)
+    return _conjugated(builder, _read(builder, value, layout, tensor), tensor)
+
+
+def written(builder: Builder, value: Ref, layout: Layout, tensor: torch.Tensor, new: Ref) -> Ref:
+    """What the storage holds, in the same layout, once the elements of `tensor` are `new`."""
+    new = _conjugated(builder, new, tensor)
+    if tensor.dtype == layout.dtype:
+        return _written(builder, value, layout, tensor, new)
+    value, other = _retyped(builder, value, layout, tensor.dtype)
+    flat, _ = _retyped(builder, _written(builder, value, other, tensor, new), other, layout.dtype)
+    return _uncut(builder, flat, layout, [layout.size])
+
+
+def _read(builder: Builder, value: Ref, layout: Layout, tensor: torch.Tensor) -> Ref:
     if layout.is_that_of(tensor):
         return value
     shape = tuple(tensor.shape)
@@ -97,8 +126,7 @@ def read(builder: Builder, value: Ref, layout: Layout, tensor: torch.Tensor) -> 
     return builder.call("aten.expand.default", x, repeats) if max(repeats, default=-1) > 0 else x
 
 
-def written(builder: Builder, value: Ref, layout: Layout, tensor: torch.Tensor, new: Ref) -> Ref:
-    """What the storage holds, in the same layout, once the elements of `tensor` are `new`."""
+def _written(builder: Builder, value: Ref, layout: Layout, tensor: torch.Tensor, new: Ref) -> Ref:
     if layout.is_that_of(tensor):
         return new
     if not tensor.numel():
