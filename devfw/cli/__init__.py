@@ -13,7 +13,7 @@ import typer
 
 import devfw
 from devfw.backends import registry
-from devfw.cli import bench, chat, check, convert, devices, doctor, generate, inspect, profile, run, tune
+from devfw.cli import bench, chat, check, convert, devices, doctor, generate, inspect, profile, run, serve, tune
 from devfw.support.streams import prepare_output
 from devfw.support.wording import printable
 
@@ -66,6 +66,7 @@ def _options(
 _register("run", run.run)
 _register("generate", generate.generate)
 _register("chat", chat.chat)
+_register("serve", serve.serve)
 _register("inspect", inspect.inspect)
 _register("convert", convert.convert)
 _register("check", check.check)

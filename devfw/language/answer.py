@@ -38,7 +38,7 @@ class Answer:
         logprobs: int | None = None,
     ) -> None:
         self.text, self.start, self.sampling = list(prompt), len(prompt), sampling
-        self._ends, self._writing, self._logprobs = ends, writing, logprobs
+        self._ends, self._writing, self.logprobs = ends, writing, logprobs
         self._longest = min(len(prompt) + sampling.max_new_tokens, context)
         self._random = np.random.default_rng(sampling.seed)
         self.needs_logits = not sampling.is_greedy or sampling.adjusts or logprobs is not None
@@ -59,7 +59,7 @@ class Answer:
             if token in self._ends:
                 self._finish(is_stopped=True)
             else:
-                self._add(token, None if self._logprobs is None else Score.of(token, result, self._logprobs))
+                self._add(token, None if self.logprobs is None else Score.of(token, result, self.logprobs))
         except Exception as error:
             self.fail(error)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import importlib.util
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +14,12 @@ from devfw.support.wording import cause
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's. A decoder drops it at the start of a text.
+# Byte-level vocabularies spell a byte as its Latin-1 letter, or else as one of the letters that follow those.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _VISIBLE}
+_BYTES |= {chr(256 + number): byte for number, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
 
 
 class Tokenizer(abc.ABC):
@@ -30,7 +37,7 @@ class Tokenizer(abc.ABC):
     def text_of(self, tokens: list[int], *, skip_special_tokens: bool = True) -> str: ...
 
     @abc.abstractmethod
-    def spelling(self, token: int) -> str:
+    def _spelling(self, token: int) -> str:
         """The token as the vocabulary has it."""
 
     def encode(self, prompt: Prompt, *, raw: bool) -> list[int]:
@@ -43,6 +50,15 @@ class Tokenizer(abc.ABC):
         except Exception as error:
             raise InputError(f"the prompt must be valid text, or messages for a chat model. {cause(error)}") from error
         return tokens or [token for token in [self._start] if token is not None]
+
+    def bytes_of(self, token: int) -> bytes:
+        """What a token adds to a text, which may be a part of a character."""
+        text, spelling = self.text_of([token], skip_special_tokens=False), self._spelling(token)
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+            return bytes.fromhex(byte[1])
+        if "\N{REPLACEMENT CHARACTER}" in text and _BYTES.keys() >= set(spelling):
+            return bytes(_BYTES[letter] for letter in spelling)
+        return (spelling.replace(_SPACE, " ") if spelling.startswith(_SPACE) else text).encode()
 
     def special_ids(self, strings: Iterable[str]) -> set[int]:
         """The tokens that are spelled like one of `strings`, and that no text shows."""
@@ -87,7 +103,7 @@ class StoredTokenizer(Tokenizer):
     def text_of(self, tokens: list[int], *, skip_special_tokens: bool = True) -> str:
         return str(self._core.decode(tokens, skip_special_tokens=skip_special_tokens))
 
-    def spelling(self, token: int) -> str:
+    def _spelling(self, token: int) -> str:
         return self._core.id_to_token(token) or ""
 
 
@@ -106,5 +122,5 @@ class TransformersTokenizer(Tokenizer):
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
         return str(self._own.decode(tokens, **options))
 
-    def spelling(self, token: int) -> str:
+    def _spelling(self, token: int) -> str:
         return self._own.convert_ids_to_tokens(token) or ""

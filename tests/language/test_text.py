@@ -155,3 +155,9 @@ def test_an_unknown_keyword_is_refused_before_anything_is_read(model, tmp_path):
             call(max_tokens=3)
     with pytest.raises(devfw.InputError, match="Did you mean 'context'"):
         devfw.LanguageModel(tmp_path / "absent", contxt=3)
+
+
+@pytest.mark.parametrize("make", [byte_fallback_tokenizer, tiny_tokenizer])
+def test_the_bytes_of_tokens_add_up_to_their_text(make):
+    source, text = source_with(make()), " a 鰻\n🙂é­ab"
+    assert b"".join(map(source.bytes_of, source.encode(text, raw=True))) == text.encode()

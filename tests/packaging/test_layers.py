@@ -23,6 +23,7 @@ LAYERS = [
     ["runtime"],
     ["pytorch", "onnx", "testing"],
     ["language"],
+    ["serving"],
     ["cli"],
     ["__main__"],
 ]

@@ -1,0 +1,1 @@
+"""A language model behind OpenAI's HTTP interface. It needs the extra `serve`."""
