@@ -7,7 +7,7 @@ from devfw.ir import Node, ops
 from devfw.lowering.aten.common import Operand, require
 from devfw.lowering.aten.joins import stack
 from devfw.lowering.aten.views import unbind
-from devfw.lowering.deferred import BRANCH, CHUNKS, Deferred
+from devfw.lowering.deferred import BRANCH, CHUNKS, Deferred, written_as
 from devfw.lowering.table import lowers
 from devfw.program import Argument, Block, Ref, walk
 from devfw.program.builder import Builder
@@ -44,6 +44,12 @@ def cond(predicate: Operand, if_true: Lowered, if_false: Lowered) -> list[Operan
         return if_true() if known else if_false()
     except Deferred:
         raise Deferred(_one_branch) from None
+
+
+@written_as("devfw.scan_in_chunks")
+def _chunked(builder: Builder, _op: str, *args: Any) -> Sequence[Ref]:
+    """For a length that is known to vary, so that no plan is made for just the first."""
+    return _in_chunks(builder, "higher_order.scan", *args)
 
 
 def _in_chunks(builder: Builder, op: str, first: Any, sequences: Any, step: Block) -> Sequence[Ref]:
