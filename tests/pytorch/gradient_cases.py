@@ -102,6 +102,9 @@ case(
     ),
     *(integers(0, 7, 3, 5), normal(9, 4)),
 )
+case(
+    "indexing", each(lambda x, i: x[i], lambda x, i: x[:, i], lambda x, i: x[i, i % 2]), normal(4, 5), integers(0, 4, 9)
+)
 case("embedding of many tokens", F.embedding, integers(0, 40, 700) ** 2 // 40, normal(41, 4))
 case(
     "losses of classes",

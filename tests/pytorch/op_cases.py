@@ -52,6 +52,8 @@ case("classes_of_floats", each(torch.isnan, torch.isinf, torch.isfinite, torch.n
 case("whole_logarithms", lambda x, y: (x.log2().floor(), y.log10().floor()), 2.0 ** torch.arange(30), T([1e3, 1e5]))
 case("error_functions", each(torch.erf, torch.erfc, torch.erfinv, torch.special.ndtri), SPECIAL)
 case("gamma_functions", each(torch.lgamma, torch.digamma), SPECIAL)
+case("polygamma", lambda x: [torch.polygamma(n, x) for n in range(4)], T([-7.25, -0.4, 0, 0.01, 1, 2.5, 30]))
+case("embedding_renorm", lambda w, i: torch.embedding_renorm_(w + 0, i, 2.0, 1.5), MATRIX, T([[0, 3], [3, -1]]))
 case("bessel_functions", each(torch.special.i0e, torch.special.i1e), SPECIAL)
 case("smooth_activations", each(F.gelu, F.silu, F.mish, F.softplus, F.elu, F.logsigmoid, torch.sigmoid), MATRIX * 9)
 case("piecewise_activations", each(F.relu, F.relu6, F.leaky_relu, F.hardswish, F.hardsigmoid), SPECIAL[:13])

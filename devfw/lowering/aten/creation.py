@@ -67,7 +67,7 @@ def _new_filled(value: float, x: Node, shape: Ints, dtype: DType | None = None, 
     return new_full(x, shape, value, dtype)
 
 
-aten("zeros", "empty.memory_format")(functools.partial(_filled, 0.0))
+aten("zeros", "_efficientzerotensor", "empty.memory_format")(functools.partial(_filled, 0.0))
 aten("zeros_like", "empty_like", "zero")(functools.partial(_filled_like, 0.0))
 aten("new_zeros", "new_empty")(functools.partial(_new_filled, 0.0))
 aten("ones")(functools.partial(_filled, 1.0))

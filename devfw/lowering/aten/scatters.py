@@ -25,6 +25,7 @@ from devfw.lowering.aten.common import (
 from devfw.lowering.aten.creation import copy
 from devfw.lowering.aten.indexing import MASK_TYPES, Selection, cut_to, spread, wrapped
 from devfw.lowering.aten.promotion import as_tensor, for_arithmetic
+from devfw.lowering.aten.reductions import vector_norm
 from devfw.lowering.aten.views import diagonal, flatten, sliced_range, strided_positions, unsqueeze
 from devfw.sizes import always
 
@@ -67,8 +68,8 @@ def _put_by_mask(x: Node, axis: int, mask: Node, values: Node, accumulate: bool)
     return ops.where(ops.reshape(mask, mask.shape + (1,) * trailing), values, x)
 
 
-@aten("index_put", "_unsafe_index_put")
-def index_put(x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False) -> Node:
+@aten("index_put", "_unsafe_index_put", "_index_put_impl")
+def index_put(x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False, *_: object) -> Node:
     values = ops.cast(values, x.dtype)
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) == 1 and given[0][1].dtype in MASK_TYPES:
@@ -104,6 +105,15 @@ def index_add(x: Node, dim: int, index: Node, source: Node, alpha: Scalar = 1) -
 @aten("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(x: Node, dim: int, index: Node, value: Operand) -> Node:
     return _put_entries(x, dim, wrapped(index, at_least_1d(x).shape[dim]), as_tensor(value, x.dtype), "replace")
+
+
+@aten("embedding_renorm")
+def embedding_renorm(weight: Node, indices: Node, limit: float, order: float) -> Node:
+    """An index that repeats writes the same row again, so the order does not matter."""
+    indices = wrapped(indices, weight.shape[0])
+    rows = ops.widen(ops.gather(weight, indices, 0))
+    norms = vector_norm(rows, order, -1, keep=True)
+    return put_rows(weight, 0, indices, ops.where(norms > limit, rows * (limit / (norms + 1e-7)), rows), unique=True)
 
 
 @aten("put")

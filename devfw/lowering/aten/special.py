@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from numpy.polynomial import Polynomial
+
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOAT64
-from devfw.lowering.aten.common import absolute, cos, equal, erf, exp, floor, log, log1p, sin, sqrt
-from devfw.lowering.aten.promotion import elementwise
+from devfw.lowering.aten.common import absolute, aten, cos, equal, erf, exp, floor, log, log1p, require, sin, sqrt
+from devfw.lowering.aten.promotion import elementwise, floating, for_arithmetic
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2, B4 and so on.
 _TAIL = 2  # From here on, 1 - erf(x) has lost too many digits.
@@ -104,6 +106,35 @@ def digamma(x: Node) -> Node:
     value = log(large) - 0.5 / large - series - sum((1 / (mirrored + step) for step in range(1, shift)), 1 / mirrored)
     reflected = ops.where(equal(x, floor(x)), math.nan, value - math.pi * cos(_half_turns(x)) / sin(_half_turns(x)))
     return ops.where(x < 0, reflected, value)
+
+
+@aten("polygamma")
+def polygamma(order: int, x: Node) -> Node:
+    require(order >= 0, "the order of a derivative cannot be negative")
+    dtype = floating(x.dtype)
+    x = for_arithmetic(x, dtype)
+    return ops.cast(_polygamma(int(order), x) if order else digamma(x), dtype)
+
+
+def _polygamma(order: int, x: Node) -> Node:
+    """Hurwitz's zeta function, by its first terms and the Euler-Maclaurin formula. Left of zero it is reflected."""
+    shift, bernoulli = _stirling_range(x)
+    mirrored, shift = ops.where(x < 0, 1 - x, x), shift + 3
+    large = mirrored + shift
+    terms = [b * math.comb(2 * k + order - 1, order) / (2 * k) for k, b in enumerate(bernoulli, 1)]
+    tail = 1 / order + 0.5 / large + _polynomial(1 / (large * large), [0, *terms])
+    head = (ops.pointwise("pow", mirrored + step, -order - 1) for step in range(shift))
+    zeta = sum(head, ops.pointwise("pow", large, -order) * tail)
+    derivative = Polynomial([0, 1])  # Of the cotangent, in terms of the cotangent.
+    for _ in range(order):
+        derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
+    angle = math.pi * x if order == 1 else _half_turns(x)  # torch's trigamma rounds so, which shows near the poles.
+    poles = math.pi * _polynomial(cos(angle) / sin(angle), derivative.coef.tolist())
+    size = zeta * float(math.factorial(order))
+    value = ops.where(x < 0, -size - poles, size if order % 2 else -size)
+    return (
+        value if order == 1 else ops.where((x <= 0) & equal(x, floor(x)), math.inf if order % 2 else -math.inf, value)
+    )
 
 
 def _scaled_bessel(order: int, x: Node) -> Node:
