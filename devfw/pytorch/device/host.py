@@ -46,6 +46,8 @@ def run(op: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> An
         return torch.device("cpu") if isinstance(leaf, torch.device) and is_ours(leaf) else copies.get(id(leaf), leaf)
 
     result = private.call(op, *schemas.nested(there, (args, kwargs)))
+    if any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in schemas.leaves(result)):
+        raise Unsupported(f"{op} gives a sparse tensor, which {queue.device} cannot hold. Call it on the CPU.")
     back = {}
     for target in schemas.targets(op, bound_arguments(op, args, kwargs)):
         copy = copies.get(id(target), target)

@@ -13,8 +13,9 @@ _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 def nested(function: Callable[[Any], Any], value: Any) -> Any:
     """`value` with `function` applied to each leaf, in order."""
-    if type(value) in (list, tuple):
-        return type(value)([nested(function, item) for item in value])
+    if isinstance(value, list | tuple):  # Some of torch's decompositions give named tuples.
+        items = [nested(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if type(value) is dict:
         return {name: nested(function, item) for name, item in value.items()}
     return function(value)
