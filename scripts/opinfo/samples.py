@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import devfw
 from devfw.pytorch.values import tensor_from
@@ -18,7 +19,7 @@ from devfw.pytorch.values import tensor_from
 VERDICTS = ("no export", "device", "fallback", "refused", "wrong", "crash")
 FAULTS = ("wrong", "crash")
 
-_OP_SEED = 42  # What OpInfo itself sets before an op that draws random numbers.
+OP_SEED = 42  # What OpInfo itself sets before an op that draws random numbers.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TOLERANCES |= {torch.complex64: 1e-4, torch.complex128: 1e-9}
 _UNINITIALISED = ("empty", "new_empty")
@@ -33,6 +34,7 @@ class Sample:
     description: str
     inputs: list[torch.Tensor]
     expected: list[Any]
+    drew: bool
     program: devfw.Program | None = None
     refusal: str = ""
 
@@ -52,14 +54,37 @@ def names_with(dtype: torch.dtype) -> list[str]:
     return sorted(name for name, entry in entries().items() if dtype in entry.supported_dtypes("cpu"))
 
 
+def chosen(name: str, dtype: torch.dtype, count: int, seed: int, *, requires_grad: bool = False) -> list[Any]:
+    torch.manual_seed(seed)
+    candidates = list(entries()[name].sample_inputs("cpu", dtype, requires_grad=requires_grad))
+    return random.Random(f"{name} {seed}").sample(candidates, min(count, len(candidates)))
+
+
+def flattened(sample: Any) -> tuple[list[Any], Any]:
+    """The leaves of a sample's arguments, and the structure that gives (args, kwargs)."""
+    arguments = (sample.input, *sample.args), dict(sample.kwargs)
+    return pytree.tree_flatten(arguments, is_leaf=lambda value: isinstance(value, torch.Size))
+
+
+class NotingDraws(TorchDispatchMode):
+    """Finds whether torch's CPU draws random numbers. OpInfo hides that, by putting the generator back afterwards."""
+
+    drew = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None
+        result = op(*args, **(kwargs or {}))
+        self.drew |= before is not None and not torch.equal(before, torch.get_rng_state())
+        return result
+
+
 class _Call(torch.nn.Module):
     """An op on a sample whose tensors are inputs, and whose other arguments are fixed."""
 
     def __init__(self, entry: Any, sample: Any) -> None:
         super().__init__()
         self.op = entry.op
-        arguments = (sample.input, *sample.args), dict(sample.kwargs)
-        leaves, self.structure = pytree.tree_flatten(arguments, is_leaf=lambda value: isinstance(value, torch.Size))
+        leaves, self.structure = flattened(sample)
         self.fixed = {position: leaf for position, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
         self.examples = lambda: [leaf.detach().clone() for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
@@ -74,12 +99,13 @@ def exported_samples(name: str, dtype: torch.dtype, count: int, seed: int) -> li
     """Up to `count` samples. Those that eager PyTorch or torch.export itself cannot take are left out."""
     entry, samples = entries()[name], []
     with warnings.catch_warnings(action="ignore"):
-        candidates = list(entry.sample_inputs("cpu", dtype))
-        for candidate in random.Random(f"{name} {seed}").sample(candidates, min(count, len(candidates))):
+        for candidate in chosen(name, dtype, count, seed):
             call = _Call(entry, candidate)
             try:
-                torch.manual_seed(_OP_SEED)
-                sample = Sample(candidate.summary(), call.examples(), call(*call.examples()))
+                torch.manual_seed(OP_SEED)
+                with NotingDraws() as noted:
+                    expected = call(*call.examples())
+                sample = Sample(candidate.summary(), call.examples(), expected, noted.drew)
             except Exception:
                 continue
             try:
@@ -100,16 +126,17 @@ def _torch_exports(call: _Call) -> bool:
     return True
 
 
-def _compare(name: str, sample: Sample, actual: list[Any]) -> None:
-    pairs = list(zip(actual, sample.expected, strict=True))
-    if name in _PICKS_AMONG_TIES and sample.inputs[0].dtype != torch.float32:
+def compare(name: str, actual: list[Any], wanted: list[Any], *, drew: bool) -> None:
+    """Random numbers are devfw's own, so only shapes and types count where torch `drew` any."""
+    pairs = list(zip(actual, wanted, strict=True))
+    if name in _PICKS_AMONG_TIES and wanted[0].dtype != torch.float32:
         pairs = pairs[:1]
     for got, expected in pairs:
         if not isinstance(expected, torch.Tensor):
             torch.testing.assert_close(got, expected, equal_nan=True)
             continue
-        got = got if sample.inputs else tensor_from(got)  # With no tensor to take after, a program gives numpy.
-        if name.startswith(_UNINITIALISED):
+        got = got if isinstance(got, torch.Tensor) else tensor_from(got)  # A program without inputs gives numpy.
+        if drew or name.startswith(_UNINITIALISED):
             got, expected = torch.zeros_like(got), torch.zeros_like(expected)
         tolerance = _TOLERANCES.get(expected.dtype, 0)
         torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
@@ -124,14 +151,14 @@ def _judge_one(name: str, sample: Sample, device: str) -> tuple[str, str]:
         except devfw.Unsupported as error:
             model, outcome = devfw.compile(sample.program, device=device), ("fallback", str(error).splitlines()[1])
         with model:
-            torch.manual_seed(_OP_SEED)
+            torch.manual_seed(OP_SEED)
             actual = model(*sample.inputs)
     except devfw.Unsupported as error:
         return "refused", str(error)
     except Exception as error:
         return "crash", f"{sample.description}: {type(error).__name__}: {error}"
     try:
-        _compare(name, sample, actual)
+        compare(name, actual, sample.expected, drew=sample.drew)
     except (AssertionError, TypeError, ValueError) as error:
         return "wrong", f"{sample.description}: {error}"
     return outcome
@@ -140,5 +167,8 @@ def _judge_one(name: str, sample: Sample, device: str) -> tuple[str, str]:
 def judge(name: str, samples: list[Sample], device: str) -> tuple[str, str]:
     """The entry's verdict, and the reason for it."""
     with warnings.catch_warnings(action="ignore"):
-        outcomes = [_judge_one(name, sample, device) for sample in samples]
+        return worst([_judge_one(name, sample, device) for sample in samples])
+
+
+def worst(outcomes: list[tuple[str, str]]) -> tuple[str, str]:
     return max(outcomes, key=lambda outcome: VERDICTS.index(outcome[0]), default=("no export", ""))

@@ -1,8 +1,10 @@
 """Running tasks in forked processes, so that a driver's crash or hang costs one task."""
 
+import math
 import multiprocessing
 import multiprocessing.connection
 import signal
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -32,17 +34,22 @@ def _serve(tasks: Sequence[Callable[[], Any]], connection: multiprocessing.conne
         connection.send(result)
 
 
-def outcomes(tasks: Sequence[Callable[[], tuple[str, str]]], count: int) -> Iterator[tuple[int, tuple[str, str]]]:
-    """Each task's position, with its verdict and reason. After a crash a new process goes on, with a new device."""
+def outcomes(
+    tasks: Sequence[Callable[[], tuple[str, str]]], count: int, deadline: float = math.inf
+) -> Iterator[tuple[int, tuple[str, str]]]:
+    """Each task's position, with its verdict and reason. After a crash a new process goes on, with a new device.
+
+    At the `deadline`, by the monotonic clock, the tasks that remain are dropped.
+    """
     waiting = list(reversed(range(len(tasks))))
     idle: list[_Worker] = []
     busy: dict[Any, tuple[_Worker, int]] = {}
-    while waiting or busy:
+    while (waiting or busy) and time.monotonic() < deadline:
         while waiting and len(busy) < count:
             worker = idle.pop() if idle else _Worker(tasks)
             worker.connection.send(waiting[-1])
             busy[worker.connection] = worker, waiting.pop()
-        for connection in multiprocessing.connection.wait(busy):
+        for connection in multiprocessing.connection.wait(busy, timeout=1):
             worker, position = busy.pop(connection)
             try:
                 outcome = connection.recv()
@@ -54,3 +61,5 @@ def outcomes(tasks: Sequence[Callable[[], tuple[str, str]]], count: int) -> Iter
             else:
                 idle.append(worker)
             yield position, outcome
+    for worker in (*idle, *(worker for worker, _ in busy.values())):
+        worker.stop()

@@ -10,7 +10,8 @@ import torch
 
 from scripts.opinfo import report, samples
 
-PAGE = (Path(__file__).parents[2] / "docs" / "operators.md").read_text("utf-8")
+ROOT = Path(__file__).parents[2]
+PARTS = report.parts_of((ROOT / "docs" / "operators.md").read_text("utf-8"))
 SLICES = {torch.float32: 60, torch.float16: 15, torch.bfloat16: 10, torch.int64: 15, torch.int32: 10, torch.uint8: 10}
 # What may come of an entry, by what the list says of it.
 ALLOWED = {
@@ -30,16 +31,17 @@ def exported_slice(dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", SLICES, ids=str)
 def test_no_entry_does_worse_than_the_list_says(dtype, device):
-    listed = report.published(PAGE, device)
+    listed = report.published(PARTS["compiled"], device)
     outcomes = {name: samples.judge(name, exported, device) for name, exported in exported_slice(dtype).items()}
     # An entry that takes no float32 is not listed. It must still give the right answer somehow.
     allowed = {name: ALLOWED[listed.get(name, "fallback")] for name in outcomes}
     assert not {name: outcome for name, outcome in outcomes.items() if outcome[0] not in allowed[name]}
 
 
-@pytest.mark.parametrize(("column", "name"), list(enumerate(["vulkan:0", "cpu", "reference"], 3)))
-def test_the_list_is_read_whole(column, name):
-    rows = [line.split("|") for line in PAGE.splitlines() if line.startswith("|")]
-    counts = Counter(report.published(PAGE, name).values())
-    assert rows[0][column].strip() == f"`{name}`"
-    assert [int(row[column]) for row in rows[2:6]] == [counts[verdict] for verdict in ALLOWED]
+@pytest.mark.parametrize("part", PARTS)
+def test_the_list_is_read_whole(part):
+    heading, _, *rows = (line.split("|")[2:-1] for line in PARTS[part].splitlines() if line.startswith("|"))
+    assert heading
+    for column, name in enumerate(heading):
+        counts = Counter(report.published(PARTS[part], name.strip(" `")).values())
+        assert [int(row[column]) for row in rows[:4]] == [counts[verdict] for verdict in ALLOWED]
