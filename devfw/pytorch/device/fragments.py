@@ -12,6 +12,7 @@ import torch
 
 from devfw.errors import Error, Unsupported
 from devfw.ir import Node, dtypes, ops
+from devfw.lowering import pairs
 from devfw.lowering.aten.generator import KEY_WORDS, KEYED, KEYS
 from devfw.lowering.deferred import Deferred
 from devfw.lowering.scope import Scope
@@ -85,11 +86,13 @@ class _Writer:
     def _argument(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             at = next(self._positions)
-            if self.layouts[at].numpy_type not in dtypes.ALL:
+            if self.layouts[at].numpy_type not in pairs.LOWERED_TYPES:
                 raise Unsupported(f"devfw does not compute in {leaf.dtype}")
             ref = views.read(self.builder, Ref(at), self.layouts[at], leaf)
             self._position_of[ref] = at
             return ref
+        if isinstance(leaf, complex):
+            return self.builder.call(pairs.NUMBER, leaf.real, leaf.imag)
         return Ref(~next(self._float_positions)) if type(leaf) is float and self._call.floats_vary else leaf
 
     def results(self, count: int) -> tuple[Ref, ...]:
@@ -97,7 +100,7 @@ class _Writer:
         name, call = self._call.name, self.builder.call
         args = [_plain(argument) for argument in self.named.values()]
         if name in ("aten.copy.default", "aten.fill.Scalar", "aten.zero.default") and self.written:
-            shape, dtype = tuple(self.tensors[0].shape), self.layouts[0].numpy_type
+            shape, dtype = tuple(self.tensors[0].shape), numpy_type(self.tensors[0].dtype)
             if name != "aten.copy.default":
                 return (call("aten.full.default", shape, args[1] if args[1:] else 0, dtype),)
             source = call("aten._to_copy.default", args[1], dtype)
@@ -108,7 +111,7 @@ class _Writer:
 
     def trial(self) -> list[Any] | None:
         """The results of the op's own call as nodes, or None if it needs a stage of its own."""
-        values = {Ref(at): ops.placeholder(x.shape, x.numpy_type) for at, x in enumerate(self.layouts)}
+        values = {Ref(at): pairs.placeholder(x.shape, x.numpy_type) for at, x in enumerate(self.layouts)}
         values[Ref(len(self.layouts))] = ops.placeholder((KEY_WORDS,), dtypes.INT32)
         scope = Scope({}, values | {Ref(~at): number for at, number in enumerate(self.floats)})
         try:
@@ -144,8 +147,6 @@ class _Writer:
 def _plain(argument: Any) -> Argument:
     if isinstance(argument, list | tuple):
         return tuple(map(_plain, argument))
-    if isinstance(argument, complex):
-        raise Unsupported("devfw does not compute with complex numbers")
     if isinstance(argument, torch.dtype):
         return numpy_type(argument)
     is_of_torch = isinstance(argument, torch.device | torch.layout | torch.memory_format)
@@ -167,11 +168,13 @@ def fragment_of(call: Call, queue: Queue) -> Fragment:
     results, layouts, positions = list[Ref](), list[Layout](), list[Any]()
     wanted = [*fresh, *(writer.tensors[at] for at in writer.written)]
     for ref, node, example in zip(refs, nodes or [None] * len(refs), wanted, strict=True):
-        if (is_known and not isinstance(example, torch.Tensor)) or (nodes and not isinstance(node, Node)):
+        if (is_known and not isinstance(example, torch.Tensor)) or (
+            nodes and not isinstance(node, Node | pairs.Complex)
+        ):
             positions.append(None if isinstance(example, torch.Tensor) else example if is_known else node)
             continue
         if nodes and example is not None and node.dtype != numpy_type(example.dtype):
-            if numpy_type(example.dtype) not in dtypes.ALL:
+            if numpy_type(example.dtype) not in pairs.LOWERED_TYPES:
                 raise Unsupported(f"devfw does not compute in {example.dtype}")
             ref = writer.builder.call("aten._to_copy.default", ref, numpy_type(example.dtype))
         positions.append(Ref(len(results)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from devfw.ir import dtypes
+from devfw.lowering.pairs import LOWERED_TYPES
 from devfw.pytorch import private
 from devfw.pytorch.device import transfers
 from devfw.pytorch.device.queue import lock
@@ -37,7 +37,7 @@ _record_strided = Recorder(aten.empty_strided.default, "aten.empty_strided.defau
 
 
 def _is_computed_in(dtype: torch.dtype) -> bool:
-    return numpy_type(dtype) in dtypes.ALL
+    return numpy_type(dtype) in LOWERED_TYPES
 
 
 def _stays(source: torch.Tensor, device: torch.device, dtype: torch.dtype) -> bool:
