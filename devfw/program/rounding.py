@@ -11,7 +11,7 @@ from devfw.support.parallel import parallel_map
 GROUP = 32  # int8 has groups too: with one scale a row, outliers cost distilgpt2 over 1% in perplexity.
 
 _BLOCK_ELEMENTS = 1 << 17  # Packed at a time, which keeps the search in a core's cache.
-_SHORTEST_BLOCK = 8  # Groups whose scales share a step.
+_SHORTEST_BLOCK = 16  # Groups whose scales share a step.
 # The steps that a group's range may be given. More than 15 clip its ends, for finer steps among the rest.
 _INT4_REACHES = (14.5, 15.0, 15.5, 16.0)
 
@@ -26,13 +26,16 @@ def rounded(matrix: Array, bits: int) -> Packed | None:
 
     results = parallel_map(pack_block, range(0, len(matrix), step))
     blocks = [block for block in results if block is not None]
-    return Packed.joined(blocks).mapped(_narrowed) if len(blocks) == len(results) else None
+    if len(blocks) < len(results):
+        return None
+    packed = Packed.joined(blocks)
+    return packed if isinstance(packed.scales, Packed) else packed._replace(scales=_narrowed(packed.scales))
 
 
-def _narrowed(numbers: Array) -> Array:
-    """Floats as halves, unless the weight is so large or so small that those would lose them."""
-    fits = numbers.dtype == FLOAT32 and np.finfo(FLOAT16).tiny <= np.abs(numbers).max() <= np.finfo(FLOAT16).max
-    return numbers.astype(FLOAT16) if fits else numbers
+def _narrowed(scales: Array) -> Array:
+    """Halves, unless the weight is so large or so small that they would lose its scales."""
+    fits = np.finfo(FLOAT16).tiny <= np.abs(scales).max() <= np.finfo(FLOAT16).max
+    return scales.astype(FLOAT16) if fits else scales
 
 
 def _ratio(numerator: Array, denominator: Array) -> Array:
@@ -82,6 +85,7 @@ def _best_grids(groups: Array) -> tuple[Array, Array]:
 def _in_bytes(blocks: Array) -> tuple[Packed, Array]:
     """[rows, blocks, groups] as codes on each block's step, and the flat values that those stand for."""
     low, high = blocks.min(2, keepdims=True), blocks.max(2, keepdims=True)
-    step = np.where(-low > high, low, high) / -128
+    fraction, exponent = np.frexp(np.where(-low > high, low, high) / -128)
+    step = np.ldexp(np.rint(fraction * 2048) / 2048, exponent)  # Without the fit's noise, round scales stay round.
     counts = np.rint(_ratio(blocks, step)).clip(-128, 127)
     return Packed((counts + 128).astype(UINT8).reshape(len(blocks), -1), step[..., 0], 8), (counts * step).ravel()

@@ -7,7 +7,7 @@ import numpy as np
 from devfw.ir import Graph, Node, dtypes, ops
 from devfw.kit import decomposed, sum_single_columns, varies
 from devfw_vulkan.capabilities import Capabilities
-from devfw_vulkan.kernels import attention, matvec, rows
+from devfw_vulkan.kernels import attention, matvec, packed, rows
 from devfw_vulkan.scatters import sort_long_scatters
 
 # One workgroup has a row, so a longer one is done in pieces: for parallelism, and because Mesa bounds loops.
@@ -34,7 +34,8 @@ def legalize(graph: Graph, device: Capabilities, *, fuse: bool) -> Graph:
             attention.fits(node, device) if node.op == "attention" else rows.fits_in_registers(node.shape[-1], device)
         )
 
-    return decomposed(sum_single_columns(sort_long_scatters(graph)), is_too_wide).rewrite(rule)
+    graph = packed.share_tied_scales(sort_long_scatters(graph))
+    return decomposed(sum_single_columns(graph), is_too_wide).rewrite(rule)
 
 
 def _absorb_rms_norm(matmul: Node) -> Node:
