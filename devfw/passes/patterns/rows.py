@@ -4,6 +4,7 @@ import math
 
 from devfw.ir import Node, dtypes, ops
 from devfw.passes.patterns.matching import operand, quotient, reduced_axis, reduced_rows, scaled, with_number
+from devfw.sizes import always
 
 
 def _less_maximum(shifted: Node | None, axis: int | None) -> Node | None:
@@ -34,12 +35,24 @@ def softmax(node: Node) -> Node | None:
     return None if x is None or axis is None or x.shape != node.shape else ops.softmax(x, axis, log=node.op == "sub")
 
 
+def _averaged(node: Node) -> tuple[Node, float] | None:
+    """The sum that `node` scales, and how many times the mean that makes. The length of the rows may vary."""
+    found = scaled(node)
+    total = found[0] if found else operand(node, "div")
+    if (rows := reduced_rows(total, "sum")) is None or total is None:
+        return None
+    if found is not None:
+        multiple = found[1] * rows.shape[-1]
+        return total, 1 if _is_about_one(multiple) else multiple
+    count = operand(node.inputs[1], "cast")
+    is_mean = count is not None and count.op == "size" and always(count.attrs["value"], rows.shape[-1])
+    return (total, 1) if is_mean else None
+
+
 def _less_mean(y: Node, axis: int) -> Node | None:
     """The `x` of `x - mean(x)`."""
-    mean = scaled(y.inputs[1]) if y.op == "sub" else None
-    if mean is None or reduced_axis(mean[0], "sum", y.inputs[0]) != axis:
-        return None
-    return y.inputs[0] if _is_about_one(mean[1] * y.shape[axis]) else None
+    mean = _averaged(y.inputs[1]) if y.op == "sub" else None
+    return y.inputs[0] if mean and mean[1] == 1 and reduced_axis(mean[0], "sum", y.inputs[0]) == axis else None
 
 
 def _is_about_one(number: float) -> bool:
@@ -50,10 +63,10 @@ def norm(node: Node) -> Node | None:
     """`y / sqrt(factor * sum(y * y) + eps)`, where `y` may be centered, and may have been multiplied by a weight."""
     parts = quotient(node) if node.dtype in dtypes.FLOATS else None
     padded = with_number(operand(parts[1], "sqrt"), "add") if parts else None
-    variance = scaled(padded[0]) if padded and 0 <= padded[1] < math.inf else None
+    variance = _averaged(padded[0]) if padded and 0 <= padded[1] < math.inf else None
     if parts is None or padded is None or variance is None:
         return None
-    (numerator, _), (_, eps), (total, factor) = parts, padded, variance
+    (numerator, _), (_, eps), (total, multiple) = parts, padded, variance
     squares = _unpermuted(reduced_rows(total, "sum"))
     if squares is None or squares.op != "mul" or squares.inputs[0] is not squares.inputs[1]:
         return None
@@ -63,8 +76,6 @@ def norm(node: Node) -> Node | None:
         return None
 
     # An unbiased variance is a multiple of the mean square, and the multiple can be taken out of the root.
-    multiple = factor * y.shape[axis]
-    multiple = 1 if _is_about_one(multiple) else multiple
     x = _less_mean(y, axis)
     rows = ops.norm(ops.move_axis(y if x is None else x, axis, -1), eps / multiple, center=x is not None)
     result = ops.move_axis(rows, -1, axis) * (1 / math.sqrt(multiple))
