@@ -123,7 +123,8 @@ class Placement:
         found = {key: entry.region for key, entry in entries.items() if entry.region is not None}
         missing = [constant for key, constant in constants.items() if key not in found]
         limit = min(self._limits.allocation_bytes, _WEIGHT_BLOCK_BYTES)
-        regions = allocate(self._device, [constant.nbytes for constant in missing], Memory.DEVICE, limit)
+        kind = Memory.UNIFIED if self._limits.is_unified else Memory.DEVICE
+        regions = allocate(self._device, [constant.nbytes for constant in missing], kind, limit)
         upload(self._device, list(zip(regions, map(_value, missing), strict=True)))
         for constant, region in zip(missing, regions, strict=True):
             entries[constant.key].region = found[constant.key] = region
