@@ -4,10 +4,12 @@ torch's compiler takes seconds to import, so each function brings in the part th
 """
 
 import contextlib
+import ctypes
 import functools
 import logging
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -171,6 +173,8 @@ def takes_one_list(run: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[
 _KEYS = torch._C.DispatchKey
 _OF_THE_CPU = torch._C.DispatchKeySet(_KEYS.CPU)
 _UNWATCHED = ("PrivateUse1", "BackendSelect", "ADInplaceOrView", "AutogradPrivateUse1")
+_OUR_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+_raise_what_is_set = ctypes.pythonapi.PyErr_Occurred  # ctypes looks for an error after any call of Python's own.
 storage_at = torch._C._construct_storage_from_data_pointer
 
 
@@ -184,6 +188,36 @@ def name_of_the_slot() -> str | None:
     return None if name == "privateuseone" and not hasattr(torch, name) else name
 
 
+class _Guard(torch._C._acc.DeviceGuard):  # type: ignore[misc]
+    """torch also calls this while an error of a backward hook is on its way out, and aborts if that is still set."""
+
+    intercepted = threading.local()
+
+    def type_(self) -> Any:
+        try:
+            _raise_what_is_set()
+        except BaseException as error:
+            _Guard.intercepted.error = error
+        return _OUR_TYPE
+
+
+class _Engine:
+    """Autograd's engine has threads only for the devices that it knew at its first run, so this uses the caller's."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return self._engine.run_backward(*args, **kwargs)
+        except SystemError as error:
+            raise vars(_Guard.intercepted).pop("error", error) from None
+
+
 def take_the_slot(name: str, module: object) -> None:
     """torch's own function for this also adds `Tensor.is_NAME`, and fails for "vulkan", which has one."""
     from torch.utils import backend_registration
@@ -191,7 +225,8 @@ def take_the_slot(name: str, module: object) -> None:
     torch.utils.rename_privateuse1_backend(name)
     torch._register_device_module(name, module)
     torch._C._acc.register_python_privateuseone_hook(backend_registration._DummyPrivateUse1Hook())
-    torch._C._acc.register_python_privateuseone_device_guard(backend_registration._DummyDeviceGuard())
+    torch._C._acc.register_python_privateuseone_device_guard(_Guard())
+    torch.autograd.Variable._execution_engine = _Engine(torch.autograd.Variable._execution_engine)
 
 
 def kernel_of_the_cpu(name: str) -> Callable[..., Any]:
