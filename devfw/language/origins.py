@@ -42,7 +42,7 @@ class Origin(Protocol):
 
 
 @contextlib.contextmanager
-def _reading(part: str, name: str) -> Iterator[None]:
+def reading(part: str, name: str) -> Iterator[None]:
     try:
         yield
     except (Error, MemoryError):
@@ -52,7 +52,7 @@ def _reading(part: str, name: str) -> Iterator[None]:
 
 
 def _pretrained_tokenizer(name: str) -> Any:
-    with _reading("tokenizer", name):
+    with reading("tokenizer", name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Where its files are missing, transformers makes a tokenizer that has no words.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
@@ -104,7 +104,7 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        with _reading("config", name):
+        with reading("config", name):
             self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         self.end_tokens: list[int] = []
         self.is_half = False
@@ -116,7 +116,7 @@ class Checkpoint:
         return _pretrained_tokenizer(self._name)
 
     def module(self) -> Any:
-        with _reading("weights", self._name):
+        with reading("weights", self._name):
             self._files = {} if getattr(self.config, "quantization_config", None) else self._files_by_key()
             if self._files and self._finds_all_of(model := hollow(self.config)):
                 return self._begin(model)
@@ -175,12 +175,12 @@ class Checkpoint:
     def weight(self, name: str) -> Array:
         if self._whole:
             return self._whole.weight(name)
-        with _reading("weights", self._name):
+        with reading("weights", self._name):
             return from_torch(self._convert(*self._recipes[name]))
 
 
 def origin_of(model: Any) -> Origin:
-    """`model` is the name of a model on the hub, of a folder or of a GGUF file, or else a transformers model."""
+    """`model` is the name of a model on the hub or of a folder, or else a transformers model."""
     origin: Origin = Checkpoint(model) if isinstance(model, str) else Loaded(model)
     config = origin.config
     # An encoder such as BERT has a causal class too, but is causal only if its config says so.

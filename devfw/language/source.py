@@ -51,6 +51,12 @@ class Source:
             raise Unsupported(
                 "a model that is no .dfw file needs torch and transformers: install devfw with its extra `generate`."
             )
+        if isinstance(self._model, str) and is_gguf(self._model):
+            if not importlib.util.find_spec("gguf"):
+                raise Unsupported("a GGUF file needs the package gguf: install devfw with its extra `generate`.")
+            from devfw.language.gguf import Gguf
+
+            return Gguf(self._model)
         from devfw.language.origins import origin_of
 
         return origin_of(self._model)
