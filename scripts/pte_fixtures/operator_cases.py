@@ -120,6 +120,18 @@ class Window(nn.Module):
         return x * self.table.narrow(0, start, x.shape[0])
 
 
+class Spectrum(nn.Module):
+    """complex tensors, Fourier transforms, and random numbers that all round down to zero"""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("window", torch.hann_window(8))
+
+    def forward(self, x):
+        bins = torch.stft(x + torch.rand(x.shape).floor(), 8, 2, window=self.window, return_complex=True)
+        return bins.abs() ** 2, torch.fft.irfft(bins * bins, dim=1), torch.view_as_real(torch.fft.rfft(x))
+
+
 def cases():
     yield Case("pointwise_xnnpack", Pointwise, one((3, 5), (3, 5), ()), "xnnpack")
     for lowering in ("xnnpack", "vulkan"):
@@ -127,6 +139,7 @@ def cases():
     for lowering in ("xnnpack", "portable"):
         yield Case(f"images_{lowering}", Images, one((2, 4, 6, 7)), lowering)
     yield Case("kernels_portable", Kernels, lambda: [(torch.randn(3, 4, 6), torch.tensor([2, 0]))], "portable")
+    yield Case("spectrum_portable", Spectrum, one((2, 16)), "portable")
     yield Case("assorted_vulkan", Assorted, lambda: [(torch.randn(1, 4, 4, 6), torch.tensor([3, 1]))], "vulkan")
     yield Case("fused_vulkan", Fused, one((1, 3, 4, 8), (1, 3, 2, 8), (4, 4), (3, 16)), "vulkan")
     for lowering in ("portable", "vulkan"):

@@ -131,6 +131,7 @@ def test_distribution(name, samples):
     (assert_follows if name in CONTINUOUS else assert_counts)(drawn, CASES[name][1])
 
 
+@pytest.mark.slow
 @pytest.mark.against_reference
 def test_every_backend_draws_the_same(device, samples):
     program, expected, _ = samples
@@ -254,6 +255,7 @@ def test_draws_are_fresh_and_a_seed_repeats_them(function, shape):
     assert model.explain().partition("made:")[2] == plans
 
 
+@pytest.mark.slow
 def test_the_chunks_of_a_long_scan_draw_afresh():
     assert len(compiled(in_a_scan, x := torch.zeros(130, 4))(x).unique(dim=0)) == 130
 
@@ -277,6 +279,7 @@ def test_sizes_vary_without_new_plans():
     assert len(drawn.unique()) == drawn.numel()
 
 
+@pytest.mark.slow
 def test_torch_compile_draws_afresh():
     fast, x = torch.compile(twice, backend="devfw", options={"device": "reference", "strict": True}), torch.zeros(COUNT)
     torch.manual_seed(0)
@@ -293,3 +296,20 @@ def test_without_torch_numpy_gives_the_seed(tmp_path, python):
         np.random.seed(3)
         assert (model(x)[0] == first).all() and (first != second).all() and "torch" not in sys.modules
     """)
+
+
+class Seeded(torch.nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def forward(self, x):
+        return torch.rand(COUNT, generator=self.generator), like(x).uniform_(generator=self.generator) + x.square()
+
+
+def test_a_generator_in_the_module_becomes_state():
+    x = torch.zeros(COUNT)
+    model, same, other = (compiled(Seeded(seed), x) for seed in (1, 1, 2))
+    first = model(x)
+    assert all(map(torch.equal, same(x), first))
+    assert_independent(*first, *model(x), *other(x))

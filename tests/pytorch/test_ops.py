@@ -22,9 +22,8 @@ def test_matches_eager(name, device):
     assert_runs_like_eager(*CASES[name], device, program_of(name))
 
 
-# Complex numbers, in-place forms, and what export answers by itself.
-NOT_LOWERED = {"_fft_r2c", "_fft_c2r"}
-NOT_LOWERED |= {"sym_stride", "sym_storage_offset", "sym_is_contiguous"}
+# What export answers by itself.
+NOT_LOWERED = {"sym_stride", "sym_storage_offset", "sym_is_contiguous"}
 
 
 def test_every_core_op_of_inference_is_lowered():
