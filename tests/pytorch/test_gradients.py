@@ -66,12 +66,13 @@ def test_fused_optimizers(unusual, overflowed):
     with CheckedLowerings("fused", tolerance=2e-6) as checked:
         for adam in (aten._fused_adam, aten._fused_adamw):
             adam(*state, beta1=0.9, beta2=0.9999, eps=1e-8, amsgrad=unusual, **shared)
+        aten._fused_adagrad(*state[:3], state[-1], lr_decay=0.3, eps=1e-8, **shared)
         for first, momentum in ((False, 0.9), (True, 0.9), (False, 0.0)):
             flags = {"nesterov": unusual and momentum > 0, "is_first_step": first}
             aten._fused_sgd(
                 *state[:2], state[2] if momentum else [], momentum=momentum, dampening=0.1, **flags, **shared
             )
-    assert len(checked.seen) == 3
+    assert len(checked.seen) == 4
 
 
 @pytest.mark.parametrize("worst", [1.0, -math.inf, math.nan])

@@ -154,6 +154,28 @@ def sgd(
     return _stepped(update, [weights, grads, velocities], maximize, scale, overflowed)
 
 
+@aten("_fused_adagrad", "_fused_adagrad.tensor_lr")
+def adagrad(
+    weights: Tensors,
+    grads: Tensors,
+    sums: Tensors,
+    steps: Tensors,
+    rate: Operand,
+    rate_decay: float,
+    decay: float,
+    eps: float,
+    maximize: bool,
+    scale: Node | None = None,
+    overflowed: Node | None = None,
+) -> list[Node]:
+    def update(index: int, weight: Node, grad: Node, total: Node) -> list[Node]:
+        grad = grad + weight * decay if decay != 0 else grad
+        total, slowing = total + grad * grad, 1 + (_number(steps[index], weight) - 1) * rate_decay
+        return [weight - _number(rate, weight) / slowing * grad / (sqrt(total) + eps), total]
+
+    return [*_stepped(update, [weights, grads, sums], maximize, scale, overflowed), *steps]
+
+
 @aten("_amp_foreach_non_finite_check_and_unscale")
 def unscale(grads: Tensors, overflowed: Node, factor: Node) -> list[Node]:
     for grad in grads:
