@@ -11,7 +11,9 @@ KINDS = gguf.GGMLQuantizationType
 ARCHITECTURES = {
     **dict.fromkeys(("llama", "mistral", "mixtral"), "llama"),
     **{name: name for name in ("qwen2", "qwen3", "gemma", "gemma2", "phi3")},
+    "ministral3": "mistral3",
     "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
     "gemma3_text": "gemma3",
     "phi": "phi2",
 }
@@ -51,10 +53,21 @@ def add_settings(writer, model):
         "final_logit_softcapping": writer.add_final_logit_softcapping,
         "num_local_experts": writer.add_expert_count,
         "num_experts_per_tok": writer.add_expert_used_count,
+        "linear_conv_kernel_dim": writer.add_ssm_conv_kernel,
+        "linear_key_head_dim": writer.add_ssm_state_size,
+        "linear_num_key_heads": writer.add_ssm_group_count,
+        "linear_num_value_heads": writer.add_ssm_time_step_rank,
         "moe_intermediate_size": writer.add_expert_feed_forward_length,
     }.items():
         if value := getattr(config, name, None):
             add(value)
+    if config.model_type == "qwen3_5_text":
+        writer.add_ssm_inner_size(config.linear_value_head_dim * config.linear_num_value_heads)
+        writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+        writer.add_rope_dimension_sections([rotated // 2, 0, 0, 0])
+    if config.model_type == "ministral3":
+        writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"])
+        writer.add_attn_temperature_scale(rope["llama_4_scaling_beta"])
     if "original_max_position_embeddings" in rope and rope["rope_type"] != "llama3":
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     if rope["rope_type"] in ("linear", "yarn"):
@@ -94,26 +107,41 @@ def _tensors(model, architecture):
             for kind, part in zip(kinds, parameter.chunk(len(kinds), 1), strict=True):
                 yield f"blk.{name.split('.')[2]}.ffn_{kind}_exps.weight", part
         else:
-            yield names.get_name(name, try_suffixes=(".weight", ".bias")), parameter
+            yield names.get_name(name.replace("dt_bias", "dt_proj.bias"), try_suffixes=(".weight", ".bias")), parameter
+
+
+def _places(name, shape, config):
+    """For each element of a tensor, where it lies in the parameter."""
+    places, kind = np.arange(np.prod(shape)).reshape(shape), name.removesuffix(".weight").split(".")[2:]
+    if ARCHITECTURES[config.model_type] in ("llama", "mistral3") and kind[:1] in (["attn_q"], ["attn_k"]):
+        return places.reshape(-1, 2, config.head_dim // 2, *shape[1:]).swapaxes(1, 2).reshape(shape)
+    if config.model_type != "qwen3_5_text" or not kind or kind == ["ssm_norm"]:
+        return places
+    keys, each = config.linear_num_key_heads, config.linear_num_value_heads // config.linear_num_key_heads
+    if kind == ["ssm_out"]:
+        return places.reshape(shape[0], keys, each, -1).swapaxes(1, 2).reshape(shape)
+    if kind[0].startswith(("ssm_", "attn_qkv", "attn_gate")):
+        values = places[2 * keys * config.linear_key_head_dim if kind[0] in ("attn_qkv", "ssm_conv1d") else 0 :]
+        values[:] = values.reshape(keys, each, -1).swapaxes(0, 1).reshape(values.shape)
+    return places.squeeze()
 
 
 @torch.no_grad()
 def write_gguf(model, path, kinds=("F32",), change=lambda writer: None, **options):
     """Matrices take `kinds` in turn. `model` is left with the weights that the package `gguf` reads back."""
     architecture, random = ARCHITECTURES[model.config.model_type], np.random.default_rng(0)
-    writer = gguf.GGUFWriter(path, architecture, **options)
+    writer, turns = gguf.GGUFWriter(path, architecture, **options), itertools.cycle(kinds)
     add_settings(writer, model)
-    turns = itertools.cycle(kinds)
     for name, part in _tensors(model, architecture):
-        kind = next(turns) if part.ndim > 1 and "gate_inp" not in name else "F32"
-        data = quantized(part.numpy().copy(), kind, random)
-        part.copy_(torch.from_numpy(gguf.dequantize(data, KINDS[kind]).copy()))
-        if architecture.startswith("gemma") and name.endswith("norm.weight"):
+        kind = next(turns) if part.ndim > 1 and "gate_inp" not in name and "conv1d" not in name else "F32"
+        kind = "Q5_0" if kind.endswith("_K") and part.shape[-1] % 256 else kind
+        places, values = _places(name, part.shape, model.config), part.numpy().flatten()
+        data = quantized(values[places], kind, random)
+        values[places] = gguf.dequantize(data, KINDS[kind])
+        part.copy_(torch.from_numpy(values).reshape(part.shape))
+        if architecture.startswith(("gemma", "qwen35")) and name.endswith("norm.weight") and "ssm" not in name:
             data = data + 1
-        if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
-            halves = data.reshape(-1, 2, model.config.head_dim // 2, *data.shape[1:])
-            data = halves.swapaxes(1, 2).reshape(data.shape)
-        writer.add_tensor(name, data, raw_dtype=KINDS[kind])
+        writer.add_tensor(name, -np.exp(data) if name.endswith("ssm_a") else data, raw_dtype=KINDS[kind])
     change(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

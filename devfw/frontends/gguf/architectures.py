@@ -75,10 +75,18 @@ def _values(file: File, name: str) -> list[float]:
     return [float(value) for value in file.floats(name).ravel()]
 
 
+def predictor_layers(file: File) -> range:
+    """The last layers, which guess further tokens ahead and are no part of the model."""
+    settings = Settings(file)
+    layers = settings.size("block_count")
+    return range(max(layers - (settings.size("nextn_predict_layers", None) or 0), 1), layers)
+
+
 def _common(settings: Settings, base: float = 10000.0) -> Config:
-    width, heads, layers = (settings.size(name) for name in ("embedding_length", "attention.head_count", "block_count"))
+    width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
+    layers = predictor_layers(settings.file).start
     head = settings.size("attention.key_length", width // heads)
-    settings.file.shape(f"blk.{layers - 1}.attn_output.weight")  # Before that many layers are built.
+    settings.file.shape(f"blk.{layers - 1}.attn_norm.weight")  # Before that many layers are built.
     return {
         "vocab_size": settings.file.shape("token_embd.weight")[0],
         "tie_word_embeddings": not settings.has("output.weight"),
@@ -115,6 +123,34 @@ def _llama(settings: Settings) -> Config:
         return {**_with_rms_norm(settings, "mistral"), "sliding_window": window}
     biases = {"attention_bias": settings.has("blk.0.attn_q.bias"), "mlp_bias": settings.has("blk.0.ffn_up.bias")}
     return {**_with_rms_norm(settings, "llama"), **biases}
+
+
+def _mistral3(settings: Settings) -> Config:
+    if not (beta := settings.number("attention.temperature_scale", None)):
+        return _llama(settings)
+    config = _with_rms_norm(settings, "ministral3")
+    config["rope_parameters"] |= {
+        "llama_4_scaling_beta": beta,
+        "original_max_position_embeddings": settings.size("rope.scaling.original_context_length"),
+        "mscale": 1.0,
+        "mscale_all_dim": settings.number("rope.scaling.yarn_log_multiplier", 0.0),
+    }
+    return config
+
+
+def _qwen3_5(settings: Settings) -> Config:
+    config, heads = _with_rms_norm(settings, "qwen3_5_text"), settings.size("ssm.time_step_rank")
+    config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    attends = (settings.has(f"blk.{layer}.attn_q.weight") for layer in range(config["num_hidden_layers"]))
+    return {
+        **config,
+        "layer_types": ["full_attention" if each else "linear_attention" for each in attends],
+        "linear_conv_kernel_dim": settings.size("ssm.conv_kernel"),
+        "linear_key_head_dim": settings.size("ssm.state_size"),
+        "linear_num_key_heads": settings.size("ssm.group_count"),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": settings.size("ssm.inner_size") // heads,
+    }
 
 
 def _qwen3_moe(settings: Settings) -> Config:
@@ -170,9 +206,11 @@ def _phi3(settings: Settings) -> Config:
 
 _CONFIGS: dict[str, Callable[[Settings], Config]] = {
     "llama": _llama,
+    "mistral3": _mistral3,
     "qwen2": lambda settings: _with_rms_norm(settings, "qwen2"),
     "qwen3": lambda settings: _with_rms_norm(settings, "qwen3"),
     "qwen3moe": _qwen3_moe,
+    "qwen35": _qwen3_5,
     "gemma": lambda settings: _with_rms_norm(settings, "gemma"),
     "gemma2": _gemma2,
     "gemma3": _gemma3,

@@ -24,6 +24,7 @@ _WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_MARKS}|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_BLANKS}"
 _QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_MARKS}[\r\n]*|{_BLANKS}"
+_QWEN35 = rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"
 _TEKKEN = rf"{_WORDS[0]}|{_WORDS[1]}|\p{{N}}|{_MARKS}[\r\n/]*|{_BLANKS}"
 _GPT4O = rf"{_WORDS[0]}{_SUFFIX}?|{_WORDS[1]}{_SUFFIX}?|\p{{N}}{{1,3}}|{_MARKS}[\r\n/]*|{_BLANKS}"
 # These take a word that the vocabulary has as it is, and add the start token unless the file says otherwise.
@@ -36,6 +37,7 @@ _SPLITS: dict[str, Sequence[str]] = {
     **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), (r"\p{N}", _GPT2)),
     **dict.fromkeys(("dbrx", "smaug-bpe"), (_LLAMA3,)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "megrez"), (_QWEN2,)),
+    "qwen35": (_QWEN35,),
     "gpt-4o": (_GPT4O,),
     **_WHOLE_WORDS,
 }
