@@ -96,10 +96,10 @@ def measure(start: Callable, prompt: list[int], seconds: float, on_gpu: bool) ->
     )
 
 
-def regret(reference: Callable, prompt: list[int], tokens: list[int]) -> float:
+def regret(reference: Callable, prompt: list[int], tokens: list[int], count: int = peers.NEW_TOKENS) -> float:
     import torch
 
-    if len(tokens) != peers.NEW_TOKENS:
+    if len(tokens) != count:
         return float("inf")
     logits = reference(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
     chosen = logits[range(len(tokens)), tokens]

@@ -1,6 +1,7 @@
-"""The shapes of the SmolLM2 models with seeded random weights, as transformers models and as GGUF files."""
+"""The shapes of SmolLM2 and Llama 2 with seeded random weights, as transformers models, folders and GGUF files."""
 
-from concurrent.futures import ThreadPoolExecutor
+import functools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,9 @@ import transformers
 _COMMON = {"vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
 _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {"135M": (576, 1536, 30, 9, 3), "1.7B": (2048, 8192, 24, 32, 32)}
+SHAPES |= {"7B": (4096, 11008, 32, 32, 32), "tiny": (128, 256, 2, 2, 2)}
+_LLAMA_2 = {"vocab_size": 32000, "max_position_embeddings": 4096, "tie_word_embeddings": False}
+_SPECIAL = ["<unk>", "<s>", "</s>"]
 
 _GROUP = 32
 _SHIFT = 1009 * _GROUP
@@ -17,6 +21,7 @@ _SHIFT = 1009 * _GROUP
 _NORM_GAINS = {"input_layernorm": 0.5, "post_attention_layernorm": 2.0, "norm": 1.0}
 _GGUF_NAMES = {
     "embed_tokens": "token_embd",
+    "lm_head": "output",
     "norm": "output_norm",
     "input_layernorm": "attn_norm",
     "q_proj": "attn_q",
@@ -44,7 +49,8 @@ def _random_values(count: int) -> np.ndarray:
 
 def random_model(shape: str, dtype: torch.dtype) -> transformers.PreTrainedModel:
     """Its matrices are overlapping windows of one random array, which takes a second to make at any size."""
-    config = transformers.LlamaConfig(**_COMMON, **dict(zip(_FIELDS, SHAPES[shape], strict=True)))
+    common = _COMMON | (_LLAMA_2 if shape in ("7B", "tiny") else {})
+    config = transformers.LlamaConfig(**common, **dict(zip(_FIELDS, SHAPES[shape], strict=True)))
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
     sizes = {name: parameter.shape for name, parameter in model.named_parameters()}
@@ -57,9 +63,30 @@ def random_model(shape: str, dtype: torch.dtype) -> transformers.PreTrainedModel
         for index, (name, size) in enumerate(sizes.items())
     }
     model.load_state_dict(weights, strict=False, assign=True)
-    model.lm_head.weight = model.model.embed_tokens.weight
+    if config.tie_word_embeddings:
+        model.lm_head.weight = model.model.embed_tokens.weight
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     return model.eval().requires_grad_(False)
+
+
+def _words(count: int) -> list[str]:
+    return [*_SPECIAL, *(f"t{token}" for token in range(len(_SPECIAL), count))]
+
+
+def write_folder(model: transformers.PreTrainedModel, path: Path) -> None:
+    """With a file for each tensor, as `save_pretrained` refuses weights that overlap."""
+    import safetensors.torch
+    import tokenizers
+
+    model.config.dtype = model.dtype
+    model.config.save_pretrained(path)
+    files = {name: f"{name}.safetensors" for name, _ in model.named_parameters()}
+    for name, weight in model.named_parameters():
+        safetensors.torch.save_file({name: weight.clone()}, path / files[name])
+    (path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    vocabulary = {word: token for token, word in enumerate(_words(model.config.vocab_size))}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, _SPECIAL[0]))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(path)
 
 
 def write_gguf(model: transformers.PreTrainedModel, width: str, path: Path) -> None:
@@ -77,26 +104,26 @@ def write_gguf(model: transformers.PreTrainedModel, width: str, path: Path) -> N
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_tokenizer_model("llama")
-    special = ["<unk>", "<s>", "</s>"]
-    writer.add_token_list([*special, *(f"t{token}" for token in range(len(special), config.vocab_size))])
+    writer.add_token_list(_words(config.vocab_size))
     writer.add_add_bos_token(False)
 
-    def tensor(name: str, weight: torch.Tensor) -> tuple[str, np.ndarray, gguf.GGMLQuantizationType | None]:
-        parts = name.split(".")
-        label = (f"blk.{parts[2]}." if parts[1] == "layers" else "") + f"{_GGUF_NAMES[parts[-2]]}.weight"
-        if weight.ndim == 1:
-            return label, weight.float().numpy(), None
-        if parts[-2] in ("q_proj", "k_proj"):  # llama.cpp rotates neighbours, and transformers rotates halves.
-            weight = weight.view(-1, 2, config.head_dim // 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
-        if width == "fp16":
-            return label, weight.half().numpy(), None
-        # The embedding is the output layer too, which devfw keeps in 8 bits.
-        kind = gguf.GGMLQuantizationType["Q8_0" if parts[-2] == "embed_tokens" else "Q4_0"]
-        return label, gguf.quantize(weight.float().numpy(), kind), kind
+    @functools.cache
+    def all_blocks(kind: gguf.GGMLQuantizationType) -> np.ndarray:
+        """Of the one array that the matrices are windows of."""
+        values = torch.empty(0, dtype=model.dtype).set_(model.lm_head.weight.untyped_storage())
+        return gguf.quantize(values.float().numpy().reshape(-1, _GROUP), kind)
 
-    with ThreadPoolExecutor(8) as pool:
-        for label, data, kind in pool.map(tensor, *zip(*model.named_parameters(), strict=True)):
-            writer.add_tensor(label, data, raw_dtype=kind)
+    for name, weight in model.named_parameters():
+        parts, kind = name.split("."), None
+        data = (weight.float() if weight.ndim == 1 else weight.half()).numpy()
+        if weight.ndim == 2 and width == "int4":  # devfw keeps the output layer in 8 bits.
+            kind = gguf.GGMLQuantizationType["Q8_0" if weight is model.lm_head.weight else "Q4_0"]
+            blocks = all_blocks(kind)[weight.storage_offset() // _GROUP :][: weight.numel() // _GROUP]
+            data = blocks.reshape(len(weight), -1)
+        if parts[-2] in ("q_proj", "k_proj"):  # llama.cpp rotates neighbours, and transformers rotates halves.
+            data = data.reshape(-1, 2, config.head_dim // 2, data.shape[1]).swapaxes(1, 2).reshape(data.shape)
+        label = (f"blk.{parts[2]}." if parts[1] == "layers" else "") + f"{_GGUF_NAMES[parts[-2]]}.weight"
+        writer.add_tensor(label, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -71,12 +71,14 @@ def transformers_contender(shape: str, threads: int) -> Iterator[Contender]:
         yield lambda prompt: _timed(greedy(prompt))
 
 
-def _request(port: int, path: str, body: dict | None = None) -> dict:
+def request(port: int, path: str, body: dict | None = None) -> dict:
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
-        connection.request("POST" if body else "GET", path, body and json.dumps(body))
+        connection.request(
+            "POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"}
+        )
         response = connection.getresponse()
         if response.status != http.HTTPStatus.OK:
-            raise ConnectionError(f"llama-server answered {response.status}: {response.read()[:300]!r}")
+            raise ConnectionError(f"the server answered {response.status}: {response.read()[:300]!r}")
         return json.load(response)
 
 
@@ -84,37 +86,51 @@ def _wait_until_ready(server: subprocess.Popen, port: int) -> bool:
     deadline = time.monotonic() + _START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(ConnectionError):
-            return bool(_request(port, "/health"))
-        time.sleep(0.1)
+            return bool(request(port, "/health"))
+        time.sleep(0.01)
     return False
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def server(command: list, port: int) -> Iterator[subprocess.Popen]:
+    """A server of our own, on loopback, once it is ready. llama.cpp's libraries may lie beside its program."""
+    libraries = os.pathsep.join(filter(None, [str(Path(command[0]).parent), os.environ.get("LD_LIBRARY_PATH")]))
+    with tempfile.TemporaryFile() as log:
+        environment = os.environ | {"LD_LIBRARY_PATH": libraries}
+        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log)
+        try:
+            if not _wait_until_ready(process, port):
+                log.seek(0)
+                raise RuntimeError(f"the server did not start:\n{log.read()[-2000:].decode(errors='replace')}")
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+
+
+def llama_command(binary: Path, path: Path, port: int, device: str, threads: int, context: int, slots: int = 1) -> list:
+    # A named device makes the server fail, and not fall back to the CPU, if it has no Vulkan.
+    place = ["--device", "none"] if device == "cpu" else ["--device", "Vulkan0", "--n-gpu-layers", "999"]
+    command = [binary, "--model", path, "--host", "127.0.0.1", "--port", port, "--ctx-size", context, *place]
+    return [*command, "--threads", threads, "--parallel", slots, "--cache-ram", 0, "--offline"]
 
 
 @contextlib.contextmanager
 def llama_contender(binary: Path, path: Path, device: str, threads: int, context: int) -> Iterator[Contender]:
-    """A llama-server of our own, on loopback. The times are its own, so they leave out HTTP."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    # A named device makes the server fail, and not fall back to the CPU, if it has no Vulkan.
-    place = ["--device", "none"] if device == "cpu" else ["--device", "Vulkan0", "--n-gpu-layers", "999"]
-    command = [binary, "--model", path, "--host", "127.0.0.1", "--port", port, "--ctx-size", context, *place]
-    command += ["--threads", threads, "--parallel", 1, "--cache-ram", 0, "--offline"]
-    libraries = os.pathsep.join(filter(None, [str(binary.parent), os.environ.get("LD_LIBRARY_PATH")]))
+    """The times are the server's own, so they leave out HTTP."""
 
     def answer(prompt: list[int]) -> Answer:
         settings = {"temperature": 0, "top_k": 1, "ignore_eos": True, "cache_prompt": False, "return_tokens": True}
-        reply = _request(port, "/completion", {"prompt": prompt, "n_predict": NEW_TOKENS, **settings})
+        reply = request(port, "/completion", {"prompt": prompt, "n_predict": NEW_TOKENS, **settings})
         timings = reply["timings"]
         assert timings["prompt_n"] == len(prompt), timings
         return Answer(reply["tokens"], timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000)
 
-    with tempfile.TemporaryFile() as log:
-        environment = os.environ | {"LD_LIBRARY_PATH": libraries}
-        server = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log)
-        try:
-            if not _wait_until_ready(server, port):
-                log.seek(0)
-                raise RuntimeError(f"llama-server did not start:\n{log.read()[-2000:].decode(errors='replace')}")
-            yield answer
-        finally:
-            server.kill()
-            server.wait()
+    port = free_port()
+    with server(llama_command(binary, path, port, device, threads, context), port):
+        yield answer

@@ -54,7 +54,8 @@ def _convert_language_model(name: str, output: Path, weights: str | None) -> Non
 
     if not output.absolute().parent.is_dir():  # Before the wait.
         raise devfw.InputError(f"cannot write {output}: there is no folder {output.parent}")
-    conversion = Source(name, weights=weights).conversion()
-    if not conversion.has_tokenizer:
-        warnings.warn(f"{name} has no tokenizer that a file can hold, so the file works on token ids", stacklevel=1)
-    conversion.write(output)
+
+    def warn(reason: devfw.Error) -> None:
+        warnings.warn(f"the file gets no tokenizer, and so works on token ids only: {reason}", stacklevel=1)
+
+    Source(name, weights=weights).conversion(warn).write(output)

@@ -20,7 +20,7 @@ from devfw.support import progress
 
 
 class Conversion:
-    """The model is traced at once. transformers' `tokenizer` is taken in if it is built on the package `tokenizers`."""
+    """The model is traced at once. `tokenizer` is None, or one of transformers that is built on `tokenizers`."""
 
     def __init__(self, origin: Origin, tokenizer: Any, weights: str | None) -> None:
         self._origin, self._weights = origin, weights
@@ -42,7 +42,6 @@ class Conversion:
             stored.DESCRIPTION: description.model_dump_json(),
             **({stored.TOKENIZER: core.to_str()} if core else {}),
         }
-        self.has_tokenizer = core is not None
         weights_and_texts = {**traced.weights, **{name: stored.as_weight(text) for name, text in texts.items()}}
         self._outline = dataclasses.replace(traced, weights=weights_and_texts)
 

@@ -6,10 +6,11 @@ import contextlib
 import functools
 import importlib.util
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from devfw.errors import InputError, ProgramError, Unsupported
+from devfw.errors import Error, InputError, ProgramError, Unsupported
 from devfw.language import shelf, stored
 from devfw.language.tokenizer import StoredTokenizer, Tokenizer, TransformersTokenizer
 from devfw.program import Program
@@ -75,14 +76,18 @@ class Source:
             raise ProgramError(f"{self.name} has no tokenizer. Give one with tokenizer=, or work with token ids.")
         return TransformersTokenizer(self._own_tokenizer)
 
-    def conversion(self) -> Conversion:
-        origin = self._origin
+    def conversion(self, on_no_tokenizer: Callable[[Error], None] = lambda _: None) -> Conversion:
+        """Token ids need no tokenizer, so its lack is no error before someone wants text."""
+        origin, tokenizer = self._origin, None
         from devfw.language.conversion import Conversion
 
         try:
             tokenizer = self._own_tokenizer if isinstance(self._model, str) else None
-        except ProgramError:  # Token ids need none. Whoever wants text meets the error then.
+            if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
+                raise Unsupported(f"{type(tokenizer).__name__} is not built on the package tokenizers.")
+        except (ProgramError, Unsupported) as error:
             tokenizer = None
+            on_no_tokenizer(error)
         return Conversion(origin, tokenizer, self._weights)
 
     def load(self) -> tuple[Program, stored.Description]:
