@@ -2,61 +2,67 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-import os
 import platform
-import subprocess
-import sys
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import devfw
 from devfw import cache
 from devfw.backends import registry
+from devfw.cli.child import in_child
+from devfw.cli.report import gather
 from devfw.support import progress
+from devfw.support.atomic import replacing
 from devfw.support.parallel import parallel_map
 from devfw.support.wording import printable
 from devfw.target import Target
 
-_PATIENCE_SECONDS = 180
 _SELF_TEST = "graph-*-float32"  # A convolutional block, a gated one and a transformer layer.
 
 
-def doctor() -> None:
+def doctor(
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also test and time each GPU, and write a report with no personal details."),
+    ] = None,
+) -> None:
     """Find out why a GPU is missing or wrong, and what to do. The exit status is 1 if something is broken."""
+    with replacing(report) if report else contextlib.nullcontext() as file:  # First, as the trials take minutes.
+        backends, targets, is_sound = _examine()
+        if file:
+            _say("\nTesting and timing for the report, which takes up to three minutes for each GPU.")
+            evidence = gather(backends, targets)
+            file.write(json.dumps(evidence, indent=1).encode() + b"\n")
+            failed = sum(entry["conformance"]["failed"] for entry in evidence["devices"] if "conformance" in entry)
+            _say(f"The report is in {report}. Checks that failed: {failed}.")
+            is_sound = is_sound and not failed
+    if not is_sound:
+        raise typer.Exit(1)
+
+
+def _examine() -> tuple[list[dict[str, str]], list[Target], bool]:
     _say(f"devfw {devfw.__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
     _say(f"cache: {cache.directory()}")
     report = _survey()
     targets = [Target(entry["device"], entry["attrs"]) for entry in report["devices"]]
     is_sound = [_show_backends(report["backends"]), _show_choice(report), _show_self_tests(targets)]
     _show_findings([entry["name"] for entry in report["backends"] if entry["state"] in ("available", "unavailable")])
-    if not all(is_sound):
-        raise typer.Exit(1)
+    return report["backends"], targets, all(is_sound)
 
 
 def _say(*lines: str) -> None:
     print(printable("\n".join(lines)), flush=True)
 
 
-def _in_child(*arguments: str, variables: Mapping[str, str] | None = None) -> tuple[int | None, str, str]:
-    """The exit status, None after a time-out, with what the child printed and why it failed if it did."""
-    command, environment = [sys.executable, "-P", "-X", "utf8", "-m", *arguments], {**os.environ, **(variables or {})}
-    try:
-        child = subprocess.run(
-            command, env=environment, capture_output=True, encoding="utf-8", errors="replace", timeout=_PATIENCE_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        return None, "", f"it gave no answer in {_PATIENCE_SECONDS} s"
-    last_words = child.stderr.strip().splitlines()[-1:]
-    return child.returncode, child.stdout, ": ".join([f"its process ended with status {child.returncode}", *last_words])
-
-
 def _listing(plugins: list[str] | None = None) -> dict[str, Any] | str:
     """The output of `devfw devices --json`, or why there was none."""
     variables = None if plugins is None else {"DEVFW_PLUGINS": ",".join(plugins) or "-"}
-    _, output, failure = _in_child("devfw", "devices", "--json", variables=variables)
+    _, output, failure = in_child("devfw", "devices", "--json", variables=variables)
     try:
         return dict(json.loads(output))
     except ValueError:
@@ -103,7 +109,7 @@ def _show_self_tests(targets: list[Target]) -> bool:
     failed = False
     for target in targets:
         with progress.task(f"Testing {target.device}"):
-            status, output, failure = _in_child("devfw.testing", str(target.device), "-k", _SELF_TEST)
+            status, output, failure = in_child("devfw.testing", str(target.device), "-k", _SELF_TEST)
         failures = [line for line in output.splitlines() if line.startswith("FAILED")]
         if status == 0:
             _say(f"  {target}: passed")
@@ -117,7 +123,7 @@ def _show_self_tests(targets: list[Target]) -> bool:
 
 
 def _show_findings(backends: list[str]) -> None:
-    answers = parallel_map(lambda name: _in_child("devfw.cli.findings", name), backends)
+    answers = parallel_map(lambda name: in_child("devfw.cli.findings", name), backends)
     for name, (status, output, failure) in zip(backends, answers, strict=True):
         unable: list[Any] = [(f"The backend {name} failed in diagnose: {failure}", {})]
         for title, remedies in json.loads(output.splitlines()[-1]) if status == 0 else unable:

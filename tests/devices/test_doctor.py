@@ -1,8 +1,12 @@
 """`devfw doctor`, and machines on which Vulkan is missing."""
 
-import pytest
+import json
 
-from devfw import Target
+import pytest
+from typer.testing import CliRunner
+
+from devfw import Target, testing
+from devfw.cli import app, report
 from devfw_vulkan import remedies
 from devfw_vulkan.absence import TooOld
 
@@ -74,6 +78,11 @@ def test_other_findings(reason, targets, title):
     assert title in next(remedies.findings(targets, reason)).title
 
 
+def test_no_driver_is_blamed_where_the_hardware_has_no_matrices():
+    iris = Target("vulkan:0", {**GPU.attrs, "family": "intel-gen9", "cooperative_matrix_shapes": []})
+    assert list(remedies.findings([iris])) == []
+
+
 def test_a_sound_gpu_has_no_findings():
     assert list(remedies.findings([GPU, SOFTWARE])) == []
 
@@ -114,3 +123,49 @@ def test_any_plugin_gives_its_own_findings(doctor, plugins, monkeypatch):
     report = doctor()
     assert "The card is cold.\n  Linux: warm it." in report
     assert "The backend clumsy failed in diagnose" in report and "ZeroDivisionError" in report
+
+
+def test_a_report_names_no_path_user_or_machine(monkeypatch):
+    monkeypatch.setattr(report.getpass, "getuser", lambda: "ada")
+    monkeypatch.setattr(report.platform, "node", lambda: "adas-laptop")
+    told = ["cannot open '/home/Ada Lovelace/x.so'", r"in C:\Users\Ada L\x: no", "ada@adas-laptop", "Intel(R)/Xe 1/2"]
+    hidden = ["cannot open '<path>'", "in <path>: no", "<name>@<name>", "Intel(R)/Xe 1/2"]
+    assert report.anonymous({"reasons": told, "count": 3}) == {"reasons": hidden, "count": 3}
+
+
+def test_a_report_that_cannot_be_written_is_refused_at_once(tmp_path):
+    result = CliRunner().invoke(app, ["doctor", "--report", str(tmp_path / "absent" / "report.json")])
+    assert result.exit_code == 1 and "cannot write" in result.output and "Backends" not in result.output
+
+
+GPU_PLUGIN = """
+@devfw.hookimpl
+def targets(): return [devfw.Target("gpu:0", {"device_type": "integrated", "uuid": "1234", "name": "Test GPU"})]
+calls = []
+@devfw.hookimpl
+def execute(handle, inputs):
+    calls.append(1)
+    if len(calls) > 9: os._exit(70)
+    return devfw.ir.evaluate(handle, inputs)
+"""
+
+
+@pytest.mark.slow
+def test_a_report_keeps_what_came_before_a_crash(python, plugins, monkeypatch, tmp_path):
+    plugins({"gpu": SOUND + GPU_PLUGIN})
+    monkeypatch.setenv("DEVFW_PLUGINS", "gpu,reference")
+    python("-m", "devfw", "doctor", "--report", path := tmp_path / "report.json", status=1)
+    (gpu,) = (entry for entry in json.loads(path.read_text())["devices"] if entry["device"] == "gpu:0")
+    assert gpu["target"] == {"device_type": "integrated", "name": "Test GPU"}
+    assert gpu["conformance"]["passed"] > 0 and "status 70" in gpu["conformance"]["failures"]["the rest"]
+    assert str(tmp_path) not in path.read_text()
+
+
+@pytest.mark.slow
+def test_a_report_on_a_working_driver(vulkan, monkeypatch):
+    monkeypatch.setattr(report, "SECONDS", {"timings": 0, "conformance": 0})
+    (entry,) = report.gather([], [Target.from_device(vulkan)])["devices"]
+    assert entry["target"]["family"] and "uuid" not in entry["target"]
+    assert entry["milliseconds"]["matmul 512x768x768 float32"] > 0
+    counts = entry["conformance"]
+    assert (counts["passed"] + counts["declined"], counts["not run"]) == (1, len(testing.names()) - 1)
