@@ -60,3 +60,9 @@ def test_int64_rounds_to_float_once():
     x = np.random.default_rng(0).integers(-(2**63), 2**63, 4000) >> np.arange(4000) % 40
     x[0] = 2**60 + 2**36 + 1  # Rounding twice would lose the 1 that breaks this tie.
     np.testing.assert_array_equal(run(lambda x: ops.cast(x, dtypes.FLOAT32), x), x.astype(np.float32))
+
+
+def test_exp_of_the_extremes():
+    x = np.array([np.nan, np.inf, -np.inf, 89, 1e30, -110, -1e30, 0], np.float32)
+    expected = [np.nan, np.inf, 0, np.inf, np.inf, 0, 0, 1]
+    np.testing.assert_array_equal(run(lambda x: ops.pointwise("exp", x), x), expected)

@@ -73,6 +73,14 @@ def test_outer_products_of_operands_that_lie_across_the_depth(turned):
     run(layers.graph(ops.matmul(a, b)), layers, Dice(device, layers, gemm_tiles.Tiling(0, 64, 16, 4, 8, 4, 4)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", DISTINCT)
+def test_a_convolution_whose_pictures_are_neighbours(family):
+    layers = RandomLayers(1)
+    x, taps = (ops.permute(layers.input(*shape), (3, 1, 2, 0)) for shape in ((3, 9, 8, 12), (3, 7, 6, 20)))
+    run(layers.graph(ops.conv(x, taps, (1, 1), [(1, 1)] * 2, (1, 1))), layers, Dice(limits_of(family), layers))
+
+
 def check_any(family, seed, kinds):
     layers = RandomLayers([seed, *family.encode()])
     layers.dtype = layers.pick(dtypes.FLOAT32, dtypes.FLOAT16)
