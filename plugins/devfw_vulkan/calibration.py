@@ -25,7 +25,7 @@ from devfw_vulkan.launch import power_of_two
 from devfw_vulkan.plan import Job, Plan
 from devfw_vulkan.profiling import time_steps
 
-SECONDS = 2.9  # That a model waits at most.
+SECONDS = 2.8  # That a model waits at most.
 _SCALAR_SHARE = 0.4  # Of those seconds, after which no more scalar tilings are compiled.
 _TIMING_SHARE = 0.12  # For each of the two timings.
 _TILINGS = 5
@@ -67,8 +67,9 @@ class _Trial:
         self._x = np.random.default_rng(0).standard_normal((rows, _SIDE), np.float32).astype(np.float16)
         self.findings = Findings()
 
-    def _is_past(self, share: float) -> bool:
-        return time.monotonic() > self._start + share * SECONDS
+    def seconds_left(self, share: float) -> float:
+        """Of the first `share` of the time."""
+        return max(self._start + share * SECONDS - time.monotonic(), 0)
 
     def _contenders(self) -> tuple[list[Tiling], list[Tiling]]:
         """Scalar tilings of as many shapes of a worker and a workgroup as there are, and the best cooperative one."""
@@ -81,7 +82,7 @@ class _Trial:
     def _times(self, plans: Mapping[Tiling, Plan]) -> dict[Tiling, float]:
         """They take turns, since the GPU's clock is still rising, and each keeps its best."""
         end, times = time.monotonic() + _TIMING_SHARE * SECONDS, dict[Tiling, float]()
-        while not times or time.monotonic() < end:
+        while not times or (time.monotonic() < end and self.seconds_left(1)):
             for tiling, plan in plans.items():
                 seconds = sum(seconds for _, seconds in time_steps(plan, [self._x], 0.005))
                 times[tiling] = min(seconds, times.get(tiling, seconds))
@@ -90,7 +91,7 @@ class _Trial:
     def _measure(self, plan_for: Callable[[Tiling], Plan]) -> None:
         scalar, cooperative = self._contenders()
         plans = {
-            tiling: plan_for(tiling) for tiling in scalar if tiling is scalar[0] or not self._is_past(_SCALAR_SHARE)
+            tiling: plan_for(tiling) for tiling in scalar if tiling is scalar[0] or self.seconds_left(_SCALAR_SHARE)
         }
         times = self._times(plans)
         if not all(times.values()):  # The clock does not run.
@@ -98,7 +99,7 @@ class _Trial:
         ratios = {tiling: times[tiling] / gemm_tiles.estimate(self._problem, tiling, self._limits) for tiling in times}
         usual = statistics.median(ratios.values())
         self.findings = Findings([(tiling, round(ratio / usual, 2)) for tiling, ratio in ratios.items()])
-        if cooperative and not self._is_past(1):
+        if cooperative and self.seconds_left(1):
             best, rival = min(times, key=times.__getitem__), cooperative[0]
             times = self._times({best: plans[best], rival: plan_for(rival)})
             self.findings = self.findings._replace(matrices_win=times[rival] < times[best])
@@ -126,7 +127,7 @@ def _stored_or_timed(key: str, context: Context, name: Device, limits: Capabilit
     trial = _Trial(context, name, limits)
     worker = threading.Thread(target=trial.run, name="devfw-calibration")
     worker.start()
-    worker.join(SECONDS)
+    worker.join(trial.seconds_left(1))
     findings = trial.findings
     _log.info("calibrated %s: %s", name, findings)
     devfw.cache.write("vulkan-calibration", key, json.dumps(findings).encode())

@@ -16,8 +16,8 @@ MODELS = {
     "resnet50": ("resnet50", _PICTURE),
     "minilm": ("minilm", (np.zeros((1, 128), np.int64), np.ones((1, 128), np.int64))),
     "vit_b16": ("vit_b16", _PICTURE),
-    "llama-step": ("llama", (np.arange(1), np.arange(1))),
-    "llama-prompt": ("llama", (np.arange(128), np.arange(128))),
+    "llama-step": ("language", range(1)),
+    "llama-prompt": ("language", range(128)),
 }
 
 
@@ -26,16 +26,15 @@ def _exported(name: str) -> devfw.Program:
     import transformers as hub
 
     from benchmarks.models import FirstOutput
-    from devfw.language.export import export_steps
-    from devfw.program.quantize import quantize
+    from devfw.language.source import Source
 
     torch.manual_seed(0)
-    if name == "llama":  # The layers of Llama 3.2 1B.
+    if name == "language":  # The layers of Llama 3.2 1B.
         heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
         config = hub.LlamaConfig(
             vocab_size=8192, hidden_size=2048, intermediate_size=8192, num_hidden_layers=2, **heads
         )
-        return quantize(export_steps(hub.LlamaForCausalLM(config).half().eval(), 2048, half_cache=True), "int4")
+        return Source(hub.LlamaForCausalLM(config).half().eval(), weights="int4").load()[0]
     if name == "minilm":
         config = hub.BertConfig(hidden_size=384, num_hidden_layers=2, num_attention_heads=12, intermediate_size=1536)
         module = hub.BertModel(config, add_pooling_layer=False)
@@ -86,6 +85,11 @@ def graphs(name: str, precision: str) -> list[Graph]:
         path.parent.mkdir(parents=True, exist_ok=True)
         _exported(file).save(path)
     collector.graphs = []
-    with devfw.load(path, device="collector", precision=precision, strict=True) as model:
-        model.method("greedy" if file == "llama" else None)(*inputs)
+    settings = {"device": "collector", "precision": precision, "strict": True}
+    if file == "language":
+        with devfw.LanguageModel(path, context=2048, **settings) as language_model:
+            list(language_model.tokens(inputs, max_new_tokens=1))
+    else:
+        with devfw.load(path, **settings) as model:
+            model(*inputs)
     return collector.graphs[-1:]  # Loading may plan for the file's own examples first.
