@@ -34,6 +34,23 @@ MODELS = {
         },
     ),
     "mistral": ("mistral", {}),
+    "ministral3": (
+        "ministral3",
+        {
+            **HEADS,
+            "max_position_embeddings": 64,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 500.0,
+                "factor": 8.0,
+                "original_max_position_embeddings": 8,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+                "llama_4_scaling_beta": 0.3,
+            },
+        },
+    ),
+    "qwen3_5": ("qwen3_5_text", {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_value_heads": 8}),
     "mixtral": ("mixtral", {}),
     "qwen2": (
         "qwen2",
@@ -100,7 +117,7 @@ def assert_same_logits(path, module, device, precision="fp32", tolerance=1e-4):
 @pytest.mark.parametrize("name", MODELS)
 def test_each_architecture(name, tmp_path):
     module = varied(MODELS[name][0], **MODELS[name][1])
-    assert_same_logits(write_gguf(module, tmp_path / "m.gguf", ["Q4_1"]), module, "reference")
+    assert_same_logits(write_gguf(module, tmp_path / "m.gguf", ["Q5_K"]), module, "reference")
 
 
 @pytest.fixture(scope="module")
