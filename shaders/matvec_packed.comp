@@ -29,10 +29,12 @@ const uint EIGHT_SLOTS = 2;
 const uint SUMMARIES = CHUNK_EIGHTS * EIGHT_SLOTS, PITCH = (SUMMARIES + PARTS) | 1;
 const uint ROW_PITCH = UNROLL * LANES * PITCH;
 shared uvec4 tile[ROWS * ROW_PITCH];
-shared vec4 eight_summaries[ROWS * ROW_EIGHTS];  // The largest magnitude, the sum, and the raw row's sum of squares.
+shared vec2 eight_summaries[ROWS * ROW_EIGHTS];  // The largest magnitude, and the sum.
+shared float eight_squares[NORMALIZES ? ROWS * ROW_EIGHTS : 1];  // Of the raw rows, over all stretches so far.
 
 // `multiply_part` reads the first, and leaves in the second each column's sum of x times the codes less their bias.
-vec4 summaries[ROWS], products[ROWS];
+vec2 summaries[ROWS];
+vec4 products[ROWS];
 
 uint four_codes(const uvec4 chunk, const uvec2 high, const uint four) {
     if (CODE_BITS == 8) return chunk[four % 4];
@@ -57,7 +59,8 @@ void stage_rows(const uint first) {
         const vec4 raw_a = read_raw(index), raw_b = read_raw(index + 4), peaks = max(abs(a), abs(b));
         const float peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
         const float square = mix(0.0, dot(raw_a, raw_a) + dot(raw_b, raw_b), inside.x);
-        eight_summaries[eight] = vec4(peak, dot(a + b, vec4(1.0)), square, 0.0);
+        eight_summaries[eight] = vec2(peak, dot(a + b, vec4(1.0)));
+        if (NORMALIZES) eight_squares[eight] = first == 0 ? square : eight_squares[eight] + square;
         held[round][0] = CODE_BITS == 8 ? a : vec4(a.xz, b.xz);
         held[round][1] = CODE_BITS == 8 ? b : vec4(a.yw, b.yw);
     }
@@ -65,14 +68,14 @@ void stage_rows(const uint first) {
     [[unroll]] for (uint round = 0; round < ROUNDS; ++round) {
         const uint eight = round * THREADS + THREAD, leader = eight / PART_EIGHTS * PART_EIGHTS;
         if (eight >= ROWS * ROW_EIGHTS) continue;
-        vec4 summary = eight_summaries[leader];
+        vec2 summary = eight_summaries[leader];
         [[unroll]] for (uint other = 1; other < PART_EIGHTS; ++other) {
-            const vec4 more = eight_summaries[leader + other];
-            summary.xyz = vec3(max(summary.x, more.x), summary.yz + more.yz);
+            const vec2 more = eight_summaries[leader + other];
+            summary = vec2(max(summary.x, more.x), summary.y + more.y);
         }
         const uint start = eight / CHUNK_EIGHTS * PITCH, own = eight % CHUNK_EIGHTS;
         summary.x = stage_eight(start + own * EIGHT_SLOTS, held[round][0], held[round][1], summary);
-        if (eight == leader) tile[start + SUMMARIES + own / PART_EIGHTS] = floatBitsToUint(summary);
+        if (eight == leader) tile[start + SUMMARIES + own / PART_EIGHTS].xy = floatBitsToUint(summary);
     }
     barrier();
 }
@@ -105,17 +108,20 @@ void main() {
             [[unroll]] for (uint part = 0; part < PARTS; ++part) {
                 const uint start = (step * LANES + own_lane) * PITCH;
                 [[unroll]] for (uint row = 0; row < ROWS; ++row)
-                    summaries[row] = uintBitsToFloat(tile[row * ROW_PITCH + start + SUMMARIES + part]);
+                    summaries[row] = uintBitsToFloat(tile[row * ROW_PITCH + start + SUMMARIES + part].xy);
                 multiply_part(start, part, chunks[step], highs[step]);
                 const vec4 scale = unpack_four(SCALES, part_scales[step][part]);
                 const vec4 offset = unpack_four(OFFSETS, part_offsets[step][part]);
                 [[unroll]] for (uint row = 0; row < ROWS; ++row) {
                     sums[row] = fma(products[row], scale, sums[row]);
                     if (OFFSETS != ABSENT) sums[row] = fma(offset, vec4(summaries[row].y), sums[row]);
-                    if (NORMALIZES) squares[row] += summaries[row].z;
                 }
             }
         }
+    }
+    [[unroll]] for (uint row = 0; row < (NORMALIZES ? ROWS : 0); ++row) {
+        [[unroll]] for (uint done = 0; done < ROW_EIGHTS; done += LANES)
+            squares[row] += eight_squares[row * ROW_EIGHTS + done + own_lane];
     }
     write_team_sums();
 }

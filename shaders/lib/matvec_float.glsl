@@ -1,6 +1,6 @@
 // matvec_packed.comp in floats: for each weight, a byte's conversion and a multiply-add.
 
-float stage_eight(const uint at, const vec4 first, const vec4 second, const vec4 summary) {
+float stage_eight(const uint at, const vec4 first, const vec4 second, const vec2 summary) {
     tile[at] = floatBitsToUint(first);
     tile[at + 1] = floatBitsToUint(second);
     return 0.0;

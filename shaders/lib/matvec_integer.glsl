@@ -17,7 +17,7 @@ uint digit(const uvec4 digits, const uint place) {
 }
 
 // Gives the step. It is not finite if any x of the part is not, and then neither is any result.
-float stage_eight(const uint at, const vec4 first, const vec4 second, const vec4 summary) {
+float stage_eight(const uint at, const vec4 first, const vec4 second, const vec2 summary) {
     const float peak = max(summary.x, 1e-30), steps_per_unit = REACH / peak;
     const uvec4 a = digits_of(first, steps_per_unit), b = digits_of(second, steps_per_unit);
     tile[at] = uvec4(digit(a, DIGITS - 1), digit(b, DIGITS - 1), digit(a, DIGITS - 2), digit(b, DIGITS - 2));

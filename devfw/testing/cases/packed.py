@@ -67,6 +67,11 @@ def _uneven_rows(draw: Draw, dtype: DType) -> Node:
     return ops.matmul(draw.given(x, dtype), ops.cast(weight, dtype))
 
 
+def _normed(draw: Draw, form: Form, rows: int) -> Node:
+    x = ops.norm(draw.input((rows, 2304)), 1e-5, center=False) * draw.weight((2304,))
+    return ops.matmul(x, packed_weight(draw, form, 10, 2304))
+
+
 def _nan_row(draw: Draw, bits: int) -> Node:
     x = draw.values((2, 288))
     x[1, 77] = np.nan
@@ -78,4 +83,7 @@ def cases() -> Iterator[Case]:
     variants = {f"{name}_{use}": (form, *rest) for name, form in FORMS.items() for use, rest in uses.items()}
     yield from family("matmul-packed", _product, variants)
     yield from family("matmul-packed-uneven", _uneven_rows, {"float32": (FLOAT32,), "float16": (FLOAT16,)})
+    yield from family(
+        "matmul-packed-normed", _normed, {"row": (FORMS["int4_blocks"], 1), "rows": (FORMS["int6_blocks"], 3)}
+    )
     yield from family("matmul-packed-nan", _nan_row, {"int4": (4,), "int8": (8,)}, optional=True)

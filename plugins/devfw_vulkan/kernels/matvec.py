@@ -79,7 +79,7 @@ def _for_codes(codes: Quantized, dtype: DType, rows: int, device: Capabilities) 
         {"PART": part, "DIGITS": digits},
         f"codes{codes.bits}",
         chunk,
-        16 * ((slots + chunk // part | 1) + chunk // 8),
+        16 * (slots + chunk // part | 1) + 12 * chunk // 8,
         lambda launch: packed.describe(launch, codes),
     )
 
@@ -105,7 +105,12 @@ def _teams(rows: int, columns: int, chunks: int, variant: _Variant, device: Capa
         shared_bytes = rows * (20 * team.threads + team.unroll * team.lanes * variant.chunk_bytes)
         return team.threads <= device.threads and shared_bytes <= min(device.shared_bytes, 32 << 10)
 
-    return sorted(filter(fits, dict.fromkeys(options)), key=lambda team: abs(math.log(team.lanes / wanted)))
+    def rank(team: Team) -> tuple[bool, float]:
+        # Across a barrier, matvec_packed.comp keeps in registers all that an invocation stages.
+        spills = device.family.is_lean and chunk > 8 and rows * team.unroll * team.lanes * chunk > 8 * team.threads
+        return spills, abs(math.log(team.lanes / wanted))
+
+    return sorted(filter(fits, dict.fromkeys(options)), key=rank)
 
 
 def launches(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
