@@ -131,6 +131,7 @@ class Translator:
         self.weights: dict[str, Array] = {}
         self.types: dict[Value, int] = {}
         self.missing: set[str] = set()
+        self.has_open_length = False  # Whether the inputs leave a size open that is not their batch.
         self._tensors, self._functions, self._rules = tensors, functions, rules
         self._count = 0
 

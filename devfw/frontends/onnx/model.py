@@ -52,9 +52,10 @@ def _program(model: onnx.ModelProto, tensors: Tensors) -> Program:
     if len({text(value.name) for value in given}) < len(given):
         raise ProgramError("two of its inputs have one name")
     translator = Translator(tensors, functions, _RULES, len(given))
+    inputs = tuple(_spec(translator, value, 0) for value in given)
+    translator.has_open_length = any(isinstance(x, Dim) and x.example != 1 for spec in inputs for x in spec.shape)
     values = translator.graph(graph, Context(opsets), [Ref(position) for position in range(len(given))], given)
     results = tuple(map(translator.tensor, values))
-    inputs = tuple(_spec(translator, value, 0) for value in given)
     outputs = tuple(
         _spec(translator, value, translator.types.get(result, onnx.TensorProto.FLOAT))
         for value, result in zip(graph.output, results, strict=True)

@@ -98,6 +98,10 @@ def _gather_quantized(use: Use) -> Sequence[Value]:
     return entered(use, is_packed=use.translator.types.get(use.inputs[0]) == TensorProto.UINT8)
 
 
+def _recurrent(use: Use) -> Sequence[Value]:
+    return entered(use, length_varies=use.translator.has_open_length)
+
+
 def _dropout(use: Use) -> Sequence[Value]:
     x, training = use.inputs[0], use.input(2)
     use.attributes.pop("ratio", None)
@@ -150,6 +154,7 @@ RULES: dict[str, Rule] = {
     "Resize": _resize,
     **dict.fromkeys(("QuantizeLinear", MICROSOFT + "QuantizeLinear"), _quantize),
     MICROSOFT + "GatherBlockQuantized": _gather_quantized,
+    **dict.fromkeys(("RNN", "GRU", "LSTM", MICROSOFT + "DynamicQuantizeLSTM"), _recurrent),
     "Dropout": _dropout,
     **dict.fromkeys(("RandomNormal", "RandomNormalLike"), _normal),
     **dict.fromkeys(("RandomUniform", "RandomUniformLike"), _uniform),

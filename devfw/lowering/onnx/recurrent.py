@@ -151,6 +151,7 @@ def _layer(
     clip: float | None = None,
     input_forget: int = 0,
     linear_before_reset: int = 0,
+    length_varies: bool = False,
 ) -> Sequence[Ref]:
     directions, each = _DIRECTIONS[direction], len(_DEFAULT_ACTIVATIONS[kind])
     unused = list(activation_alpha), list(activation_beta)
@@ -176,7 +177,8 @@ def _layer(
         return [*states, *states[::parts]]
 
     block = builder.body(len(carried) + len(sequences), turn)
-    results = builder.call_for(len(carried) + sweeps, "higher_order.scan", carried, sequences, block)
+    scan = "devfw.scan_in_chunks" if length_varies else "higher_order.scan"
+    results = builder.call_for(len(carried) + sweeps, scan, carried, sequences, block)
     states = (results[part : len(carried) : parts] for part in range(parts))
     return builder.call_for(1 + parts, "devfw.sweeps_end", directions, layout, x, lengths, results[-sweeps:], *states)
 
