@@ -51,20 +51,20 @@ def gather_nd(x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
 
 @onnx("ScatterElements", "Scatter")
 def scatter_elements(x: Node, indices: Node, updates: Node, *, axis: int = 0, reduction: str = "none") -> Node:
-    return _scattered(x, axis, wrapped(indices, x.shape[axis]), updates, reduction)
+    places = wrapped(indices, x.shape[axis])
+    if reduction == "none":
+        return scatters.scatter(x, axis, places, updates)
+    return scatters.scatter_reduce(x, axis, places, updates, _REDUCTIONS[reduction])
 
 
 @onnx("ScatterND")
 def scatter_nd(x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
     rows, places = _rows_and_places(x, indices)
     places = indexing.spread(places, rows.shape, 0)
-    return ops.reshape(_scattered(rows, 0, places, ops.reshape(updates, places.shape), reduction), x.shape)
-
-
-def _scattered(x: Node, axis: int, places: Node, updates: Node, reduction: str) -> Node:
-    if reduction == "none":
-        return scatters.scatter(x, axis, places, updates)
-    return scatters.scatter_reduce(x, axis, places, updates, _REDUCTIONS[reduction])
+    updates = ops.reshape(updates, places.shape)
+    if reduction == "none":  # ONNX then forbids repeated places, which lets a GPU write them all at once.
+        return ops.reshape(ops.scatter(rows, places, updates, 0, unique=True), x.shape)
+    return ops.reshape(scatters.scatter_reduce(rows, 0, places, updates, _REDUCTIONS[reduction]), x.shape)
 
 
 @onnx("TensorScatter")

@@ -51,7 +51,9 @@ def quantize(
     dtype = output_dtype if zero is None else zero.dtype
     steps = ops.pointwise("round", ops.cast(x, FLOAT32) / _spread(scale, x, axis, block_size))
     steps = steps if zero is None else steps + _spread(zero, x, axis, block_size)
-    return ops.cast(clip(steps, *(limits or (np.iinfo(dtype).min, np.iinfo(dtype).max))), dtype)
+    low, high = limits or (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    # An infinite mask gets an infinite scale. The NaN that follows is the lowest value in ONNX Runtime.
+    return ops.cast(ops.where(steps > low, ops.minimum(steps, high), low), dtype)
 
 
 @onnx("DequantizeLinear", MICROSOFT + "DequantizeLinear")
