@@ -317,6 +317,7 @@ case(
     w=integers(ml_dtypes.uint4, 0, 16, 8, 3),
     blocks=normal(2, 3),
 )
+case("quantize-nan", "y = QuantizeLinear(x, s, z)", {"x": f32([-np.inf, 0] * 20)}, s=f32(np.inf), z=i8(0))
 _COLUMNS = {"w": integers(i8, -63, 64, 8, 24), "s": abs(normal(24)) / 99, "z": np.zeros(24, i8), "b": normal(24)}
 case("qdq-columns", "v = DequantizeLinear(w, s, z) y = MatMul(x, v)", x3, **_COLUMNS)
 case("dynamic-matmul", "y = ms.DynamicQuantizeMatMul(x, w, s, z, b)", x3, **_COLUMNS)
