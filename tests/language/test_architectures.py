@@ -51,11 +51,10 @@ def test_every_device(architecture, device):
     assert_steps_match(tiny_model(architecture), device, [9, 10, 11])
 
 
-@pytest.mark.filterwarnings("ignore::devfw.FallbackWarning")  # Its rotation is written in complex numbers.
 def test_llama_4_scales_its_queries_by_their_true_positions():
     sizes = {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size_mlp": 96, "num_local_experts": 2}
     module = tiny_model("llama4_text", **sizes, no_rope_layers=[1, 0], attention_chunk_size=8, floor_scale=4)
-    assert assert_steps_match(module, "reference", [9, 10, 11, 20], strict=False).state
+    assert assert_steps_match(module, "reference", [9, 10, 11, 20]).state
     assert module.model.layers[1].self_attn.attn_temperature_tuning
 
 
