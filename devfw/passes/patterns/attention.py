@@ -68,6 +68,8 @@ def _softmax_of(weights: Node, shared: Set[Node]) -> tuple[Node, bool] | None:
             if weights.inputs[2].shape != weights.shape:
                 break
             blind, _, weights = weights.inputs
+            if operand(blind, "isnan") is weights and weights.op == "softmax" and not weights.attrs["log"]:
+                return weights, True  # As torch writes it for ONNX.
         else:
             break
     return None
@@ -214,6 +216,11 @@ def _is_finite(x: Node) -> bool:
     """Whether that is plain from how a mask was made."""
     while x.op in opset.VIEWS:
         x = x.inputs[0]
+    if product := with_number(x, "mul"):  # BERT's `(1 - flags) * lowest`, whose integer flags are 0 or 1.
+        hidden = product[0]
+        flags = operand(hidden.inputs[1], "cast") if hidden.op == "sub" else None
+        is_flag = flags is not None and flags.dtype not in dtypes.FLOATS and ops.scalar_value(hidden.inputs[0]) == 1
+        return is_flag and math.isfinite(product[1])
     numbers = [ops.scalar_value(side) for side in x.inputs[1:]]
     return x.op == "where" and all(number is not None and math.isfinite(number) for number in numbers)
 
