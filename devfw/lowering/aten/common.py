@@ -38,7 +38,7 @@ def axis_of(x: Node, dim: int, *, extra: int = 0) -> int:
     rank = max(x.ndim + extra, 1)
     if not -rank <= dim < rank:
         raise ProgramError(f"{x} has no axis {dim}")
-    return dim % rank
+    return int(dim) % rank  # A number that varies would not be found again in a set.
 
 
 def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
