@@ -7,10 +7,9 @@ from typing import Any
 
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import INT32, INT64, DType
-from devfw.lowering.aten.common import along, at_least_1d, aten, axis_of, equal, iota
+from devfw.lowering.aten.common import along, at_least_1d, aten, axis_of, equal, exp, iota, log
 from devfw.lowering.aten.promotion import as_tensor, result_type
 from devfw.lowering.aten.reductions import accumulating
-from devfw.lowering.aten.transcendental import logaddexp
 from devfw.lowering.aten.views import flatten, squeeze
 
 Pair = tuple[Node, Node]
@@ -40,13 +39,19 @@ aten("cummin")(_also_on_scalars(functools.partial(_running_extreme, "min")))
 
 @aten("logcumsumexp")
 def logcumsumexp(x: Node, dim: int) -> Node:
-    """No one shift keeps every partial sum in range, so this doubles its reach in each of several steps."""
-    axis, total = axis_of(x, dim), ops.widen(at_least_1d(x))
-    size = total.shape[axis]
+    """No one shift keeps every partial sum in range, so this doubles its reach in each of several steps.
+
+    Each sum is kept apart from its shift, so that large logarithms are rounded once.
+    """
+    axis, top = axis_of(x, dim), ops.widen(at_least_1d(x))
+    size, total = top.shape[axis], ops.full(top.shape, 1, top.dtype)
     for bit in range(max(size - 1, 0).bit_length()):
-        widths = [(2**bit if other == axis else 0, 0) for other in range(total.ndim)]
-        total = logaddexp(total, ops.pad(ops.narrow(total, axis, 0, size - 2**bit), widths, -math.inf))
-    return ops.cast(ops.reshape(total, x.shape), x.dtype)
+        widths = [(2**bit if other == axis else 0, 0) for other in range(top.ndim)]
+        earlier = [ops.pad(ops.narrow(a, axis, 0, size - 2**bit), widths, b) for a, b in ((top, -math.inf), (total, 0))]
+        parts, top = ((top, total), earlier), ops.maximum(top, earlier[0])
+        first, second = (ops.where(equal(shift, top), part, part * exp(shift - top)) for shift, part in parts)
+        total = first + second
+    return ops.cast(ops.reshape(top + log(total), x.shape), x.dtype)
 
 
 def _ranked(x: Node, dim: int, start: int, count: int, *, descending: bool = False) -> Pair:
