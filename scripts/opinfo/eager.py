@@ -33,8 +33,9 @@ def _moved(leaf: Any, device: torch.device) -> Any:
     return whole.as_strided(leaf.shape, leaf.stride(), leaf.storage_offset()).requires_grad_(leaf.requires_grad)
 
 
-def _results(name: str, sample: Any, device: torch.device, backward: bool) -> list[Any]:
+def _results(name: str, sample: Any, device: torch.device, backward: bool, *, exact: bool = False) -> list[Any]:
     leaves, structure = samples.flattened(sample)
+    leaves = [x.double() if exact and torch.is_tensor(x) and x.is_floating_point() else x for x in leaves]
     leaves = [x if at == _STAYS_ON_THE_HOST.get(name) else _moved(x, device) for at, x in enumerate(leaves)]
     args, kwargs = pytree.tree_unflatten(leaves, structure)
     torch.manual_seed(samples.OP_SEED)
@@ -43,7 +44,10 @@ def _results(name: str, sample: Any, device: torch.device, backward: bool) -> li
     if backward:
         outputs, inputs = ([x for x in side if getattr(x, "requires_grad", False)] for side in (results, leaves))
         seeded = torch.Generator().manual_seed(0)
-        weights = [torch.randn(x.shape, dtype=x.dtype, generator=seeded).to(x.device) for x in outputs]
+        drawn = [
+            torch.randn(x.shape, dtype=torch.promote_types(x.dtype, torch.float64), generator=seeded) for x in outputs
+        ]
+        weights = [weight.to(x.dtype).to(x.device) for weight, x in zip(drawn, outputs, strict=True)]
         results = list(torch.autograd.grad(outputs, inputs, weights, allow_unused=True))
     return [x.detach().cpu() if isinstance(x, torch.Tensor) else x for x in results]
 
@@ -67,8 +71,19 @@ def _judge_one(name: str, sample: Any, backend: str, backward: bool) -> tuple[st
     try:
         samples.compare(name, actual, expected, drew=noted.drew)
     except (AssertionError, TypeError, ValueError) as error:
-        return "wrong", f"{sample.summary()}: {error}"
+        if not _is_exact(name, sample, backward, actual, expected):
+            return "wrong", f"{sample.summary()}: {error}"
     return outcome
+
+
+def _is_exact(name: str, sample: Any, backward: bool, actual: list[Any], expected: list[Any]) -> bool:
+    """Whether a difference is the CPU's own rounding error: the results are those that it gives in float64."""
+    try:
+        pairs = zip(_results(name, sample, torch.device("cpu"), backward, exact=True), expected, strict=True)
+        samples.compare(name, actual, [x.to(like.dtype) if torch.is_tensor(x) else x for x, like in pairs], drew=False)
+    except Exception:
+        return False
+    return True
 
 
 def judge(name: str, backend: str, which: str, dtype: torch.dtype, count: int, seed: int) -> tuple[str, str]:

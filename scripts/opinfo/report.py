@@ -29,8 +29,9 @@ _INTRODUCTION = """\
 
 This page lists PyTorch's own test entries (`op_db`) by how they run in devfw: on a backend as a torch device, with
 their gradients, and through `devfw.compile`. An entry's worst sample decides. Results must have the shapes and types of
-torch's CPU. Integers must be equal, and float32 values within 1e-4, relative plus absolute. Random numbers are devfw's
-own, so their values are not compared. [PyTorch models](pytorch.md#fallback) explains what falls back and why.
+torch's CPU. Integers must be equal, and float32 values within 1e-4, relative plus absolute. On a torch device, a
+result that is as near to the CPU's float64 is right too. Random numbers are devfw's own, so their values are not
+compared. [PyTorch models](pytorch.md#fallback) explains what falls back and why.
 
 | Outcome | Meaning |
 | --- | --- |
