@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -26,14 +27,14 @@ class Packed(NamedTuple):
         """From a uint8 matrix with one code in each byte."""
         if bits == 8:
             return Packed(codes, scales, bits, offsets)
-        low = codes & 15
-        if bits == 4:
-            return Packed(low[:, 0::2] | low[:, 1::2] << 4, scales, bits, offsets)
-        tops = (codes >> 4).reshape(len(codes), -1, 4 // (bits - 4), 4, 2)
-        high = np.zeros((*tops.shape[:2], 4), UINT8)
-        for field in range(8 // (bits - 4)):
-            high |= tops[:, :, field // 2, :, field % 2] << field * (bits - 4)
-        return Packed(low[:, 0::2] | low[:, 1::2] << 4, scales, bits, offsets, high.reshape(len(codes), -1))
+        pairs, width = np.ascontiguousarray(codes).view("<u2"), bits - 4
+        low = (pairs & 15 | pairs >> 4 & 0xF0).astype(UINT8)
+        if not width:
+            return Packed(low, scales, bits, offsets)
+        tops = (pairs >> 4 & (1 << width) - 1 | pairs >> 12 << width).astype(UINT8)
+        words = tops.view("<u4").reshape(len(codes), -1, 4 // width)
+        high = functools.reduce(np.bitwise_or, (words[..., at] << 2 * width * at for at in range(4 // width)))
+        return Packed(low, scales, bits, offsets, high.view(UINT8))
 
     @staticmethod
     def joined(blocks: Sequence[Packed]) -> Packed:

@@ -21,8 +21,8 @@ def _half(blocks: Array, start: int) -> Array:
 
 def _fields(data: Array, width: int, run: int) -> Array:
     """Of each `run` bytes in turn, the lowest `width` bits of all, then the next bits of all, and so on."""
-    shifts = np.arange(0, 8, width, dtype=UINT8)[:, None]
-    return _flat(np.ascontiguousarray(data).reshape(len(data), -1, 1, run) >> shifts & 2**width - 1)
+    words, mask = _flat(np.ascontiguousarray(data)).view(np.uint64), ((1 << width) - 1) * 0x0101010101010101
+    return _flat(np.stack([(words >> shift & mask).view(f"V{run}") for shift in range(0, 8, width)], -1).view(UINT8))
 
 
 def _small_codes(blocks: Array, bits: int) -> Array:
