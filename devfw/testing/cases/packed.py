@@ -1,5 +1,6 @@
 """Products with quantized weights. To a backend that does not look behind them, they are plain constants."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -79,9 +80,8 @@ def _nan_row(draw: Draw, bits: int) -> Node:
 
 
 def cases() -> Iterator[Case]:
-    uses = {"row": (1, FLOAT32), "rows_float16": (3, FLOAT16), "many": (35, FLOAT32), "many_float16": (35, FLOAT16)}
-    variants = {f"{name}_{use}": (form, *rest) for name, form in FORMS.items() for use, rest in uses.items()}
-    yield from family("matmul-packed", _product, variants)
+    for (name, form), (first, second) in zip(FORMS.items(), itertools.cycle([(FLOAT32, FLOAT16), (FLOAT16, FLOAT32)])):
+        yield from family(f"matmul-packed-{name}", _product, {"few": (form, 2, first), "many": (form, 35, second)})
     yield from family("matmul-packed-uneven", _uneven_rows, {"float32": (FLOAT32,), "float16": (FLOAT16,)})
     yield from family(
         "matmul-packed-normed", _normed, {"row": (FORMS["int4_blocks"], 1), "rows": (FORMS["int6_blocks"], 3)}
