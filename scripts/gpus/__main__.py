@@ -14,8 +14,13 @@ from devfw_vulkan.steps import Step
 from scripts.gpus import drivers, models, pipelines
 from scripts.gpus.pipelines import Pipeline
 
+Work = Sequence[tuple[Step, Pipeline]]
+
 PRECISIONS = ("fp32", "fp16")
+# The budget of a model, beside having no spills.
 _MOST_SECONDS = 10
+_MOST_INSTRUCTIONS = 5000  # Of one pipeline. Emulated matrices take several times that.
+_MOST_LOADS = 0.12  # For each FMA in `gemm`. Tiles of 4 by 4 sums would never spill, and take 0.125.
 
 
 def _row(made: Pipeline) -> str:
@@ -27,18 +32,22 @@ def _row(made: Pipeline) -> str:
     )
 
 
-def _inner_loops(work: Sequence[tuple[Step, Pipeline]]) -> tuple[float, float] | None:
-    """The FMA share and the loads for each FMA of the scalar tiled kernels, each weighted by its arithmetic."""
-    loops = [(int(step.flops), made.loop) for step, made in work if made.name in ("gemm", "attention")]
+def _inner_loops(work: Work, *names: str) -> tuple[float, float] | None:
+    """The FMA share and the loads for each FMA of these shaders, each weighted by its arithmetic."""
+    loops = [(int(step.flops), made.loop) for step, made in work if made.name in names]
     if not (total := sum(flops for flops, _ in loops)):
         return None
     instructions = sum(flops * loop.instructions / loop.fmas for flops, loop in loops)
     return total / instructions, sum(flops * loop.loads / loop.fmas for flops, loop in loops) / total
 
 
-def _overruns(made: Sequence[Pipeline]) -> Iterator[str]:
+def _overruns(made: Sequence[Pipeline], work: Work) -> Iterator[str]:
     if spilling := [pipeline for pipeline in made if pipeline.spills]:
         yield "\n".join(["registers are spilled by", *map(_row, spilling)])
+    if long := [pipeline for pipeline in made if pipeline.instructions > _MOST_INSTRUCTIONS]:
+        yield "\n".join([f"there are over {_MOST_INSTRUCTIONS} instructions in", *map(_row, long)])
+    if (loops := _inner_loops(work, "gemm")) and loops[1] > _MOST_LOADS:
+        yield f"its products take {loops[1]:.3f} loads for each FMA"
     if sum(pipeline.seconds for pipeline in made) > _MOST_SECONDS:
         yield f"compiling takes over {_MOST_SECONDS} s"
 
@@ -53,7 +62,8 @@ def report(options: argparse.Namespace) -> int:
         compiled = pipelines.compiled(gpu, itertools.chain(*steps.values()))
         for (model, precision), own in steps.items():
             made = list({step.shader: compiled[step.shader] for step in own}.values())
-            loops = _inner_loops([(step, compiled[step.shader]) for step in own])
+            work = [(step, compiled[step.shader]) for step in own]
+            loops = _inner_loops(work, "gemm", "attention")
             print(
                 f"{gpu:12}{model:14}{precision}{len(made):11}{sum(x.spills > 0 for x in made):10}"
                 f"{sum(x.spills_in_loops > 0 for x in made):10}{sum(x.instructions for x in made):14}"
@@ -62,7 +72,7 @@ def report(options: argparse.Namespace) -> int:
                 sep="\n",
                 flush=True,
             )
-            problems += [f"{gpu}, {model}, {precision}: {problem}" for problem in _overruns(made)]
+            problems += [f"{gpu}, {model}, {precision}: {problem}" for problem in _overruns(made, work)]
     if options.check:
         print(*problems or ["All is within the budget."], sep="\n")
     return int(options.check and bool(problems))

@@ -133,15 +133,18 @@ def unknown():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("matrices")
-def test_an_unknown_gpu_is_calibrated_once(calibration, monkeypatch):
+@pytest.mark.parametrize("has_matrices", [False, True])
+def test_an_unknown_gpu_is_calibrated_once(calibration, monkeypatch, has_matrices):
+    gpu = unknown().replace(supports_float16=has_matrices)
     monkeypatch.setattr(calibration, "SECONDS", 600)
     monkeypatch.setattr(calibration, "_TIMING_SHARE", 0)
-    with opened(graph_of(product, X), unknown()) as plan:
+    with opened(graph_of(product, X), gpu) as plan:
         timed, (findings,) = plan.chooser.device, calibration._known.values()
-    assert len(timed.corrections) == 2 and findings.matrices_win is timed.prefers_matrices
+    assert len(timed.corrections) == 2
+    assert findings.matrices_win is (timed.prefers_matrices if has_matrices else None)
     calibration._known.clear()
     monkeypatch.setattr(calibration, "_Trial", None)
-    with opened(graph_of(product, X), unknown()) as plan:
+    with opened(graph_of(product, X), gpu) as plan:
         assert plan.chooser.device == timed
 
 

@@ -23,9 +23,9 @@ class Timestamps:
         api.lib.vkCmdWriteTimestamp(commands.handle, vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, self._pool, index)
 
     def intervals(self) -> list[float]:
-        """The seconds from each mark to the next."""
+        """The seconds from each mark to the next, once the commands have run."""
         ticks, physical = ffi.new("uint64_t[]", self._count), self._device.physical
-        flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
+        flags = vk.VK_QUERY_RESULT_64_BIT
         api.call(
             "vkGetQueryPoolResults", self._device.handle, self._pool, 0, self._count, 8 * self._count, ticks, 8, flags
         )

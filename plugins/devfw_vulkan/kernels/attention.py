@@ -100,7 +100,7 @@ def _lean_registers(problem: Problem, tiling: Tiling) -> int:
     quads = ceil_div(tiling.chunks(problem.value_size) * tiling.chunk // 4, tiling.lanes)
     own_rows = tiling.rows * tiling.lanes // tiling.threads
     fixed, for_each_row = (62, 16) if tiling.cooperative else (30, 12)
-    return fixed + 7 * loads + own_rows * (for_each_row + 4 * quads)
+    return fixed + 7 * loads + own_rows * (for_each_row + 4 * quads) + 10 * (tiling.splits > 1)
 
 
 def _suits(problem: Problem, tiling: Tiling, family: Family) -> bool:
@@ -139,12 +139,14 @@ def _with_splits(problem: Problem, tiling: Tiling, device: Capabilities) -> list
 def _ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
     kinds = (0, 1) if problem.halves and device.matrix else (0,)
     every = itertools.starmap(Tiling, itertools.product(kinds, (64, 128, 256), (2, 4, 8, 16, 32, 64), (4, 8, 16, 32)))
-    fitting = [tiling for tiling in every if _fits(problem, tiling, device)]
-    suited = [tiling for tiling in fitting if _suits(problem, tiling, device.family)] or fitting
-    options = (option for tiling in suited for option in _with_splits(problem, tiling, device))
+    fitting = (tiling for tiling in every if _fits(problem, tiling, device))
+    options = [option for tiling in fitting for option in _with_splits(problem, tiling, device)]
+    suited = [tiling for tiling in options if _suits(problem, tiling, device.family)]
+    if not any(device.prefers_matrices or not tiling.cooperative for tiling in suited):
+        suited = options
     costs = {
         tiling: math.inf if tiling.cooperative and not device.prefers_matrices else _estimate(problem, tiling, device)
-        for tiling in options
+        for tiling in suited
     }
     return dict(sorted(costs.items(), key=lambda option: option[1]))
 
