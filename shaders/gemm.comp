@@ -65,6 +65,8 @@ shared uvec4 tile[SHARED_CHUNKS];
 uint a_start[A_LOADS], b_start[B_LOADS];
 uvec3 corner[A_LOADS];  // Of each row's window. Left of the image it wraps around, and so still counts as outside.
 uvec4 a_ahead[A_LOADS], b_ahead[B_LOADS];
+// Past the end A is zeros, so any run will do. That saves a branch, 5% on an H100, but takes more registers.
+layout(constant_id = 55) const bool OVERFETCHES = false;
 Run runs_ahead[B_LOADS];  // Packed weights, in the place of `b_ahead`. Their pitch is 1, so `b_start` is a column.
 uint slice, worker_m, worker_n;
 
@@ -143,7 +145,9 @@ void fetch(const uint first_k, const uint end) {
     fetch_blocks(first_k, end);
     [[unroll]] for (uint i = 0; i < (ACROSS_B == 0 ? B_LOADS : 0); ++i) {
         if (CODE_BITS == 0) b_ahead[i] = weight_chunk(b_start[i] + k, loads_row(i, TILE_N) ? left : 0);
-        else runs_ahead[i] = loads_row(i, TILE_N) && left > 0 ? fetch_run(b_start[i], k, CHUNK) : NO_RUN;
+        else if (!OVERFETCHES)
+            runs_ahead[i] = loads_row(i, TILE_N) && left > 0 ? fetch_run(b_start[i], k, CHUNK) : NO_RUN;
+        else if (loads_row(i, TILE_N)) runs_ahead[i] = fetch_run(b_start[i], min(k, depth() - CHUNK), CHUNK);
     }
     if (ACROSS_A != 0) return;
     if (WINDOW_RANK != 0) {

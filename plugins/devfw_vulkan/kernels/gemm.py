@@ -90,6 +90,7 @@ def _launch(
         b.describe(launch, "b")
     elif isinstance(b, Quantized):
         packed.describe(launch, b)
+        launch.constants["OVERFETCHES"] = not device.family.is_lean
     else:
         expressions.read_chunk(launch, "read_b", b, dtype, whole=whole_b)
     expressions.write_quad(launch, "write", kernel.writes, 4 if quads else 1)
