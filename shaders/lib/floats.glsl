@@ -151,13 +151,15 @@ BINARY(float, pow_float32, float) {
 UNARY(bool, bool_from_float32, float) { return magnitude_bits(a) != 0; }
 UNARY(float, float32_from_bool, bool) { return float(a); }
 UNARY(float, float32_from_int32, int) { return float(a); }
+// SwiftShader rounds twice from 2^31 on. Halving keeps the lowest bit, which may break a tie.
+float float_of_word(const uint a) { return int(a) < 0 ? 2.0 * float(int(a >> 1 | a & 1u)) : float(int(a)); }
 UNARY(float, float32_from_int64, uvec2) {
     const uvec2 size = abs_int64(a);
-    float value = float(size.x);
+    float value = float_of_word(size.x);
     if (size.y != 0) {  // Keep the top 32 bits and remember whether any were lost, so as to round once.
         const uint shift = findMSB(size.y) + 1;
         const uvec2 top = shl_int64(size, uvec2(32 - shift, 0));
-        value = float(top.y | uint(top.x != 0)) * uintBitsToFloat((127 + shift) << 23);
+        value = float_of_word(top.y | uint(top.x != 0)) * uintBitsToFloat((127 + shift) << 23);
     }
     return is_negative(a) ? -value : value;
 }
