@@ -14,36 +14,32 @@ from devfw.ir.dtypes import Array
 from devfw.language import stored
 from devfw.language.export import export_model
 from devfw.language.origins import Origin, longest_context
+from devfw.language.tokenizer import StoredTokenizer
 from devfw.program import Program, dfw
 from devfw.program.quantize import packed_one_by_one
 from devfw.support import progress
 
 
 class Conversion:
-    """The model is traced at once. `tokenizer` is None, or one of transformers that is built on `tokenizers`."""
+    """The model is traced at once, and its weights are read when it is written."""
 
-    def __init__(self, origin: Origin, tokenizer: Any, weights: str | None) -> None:
+    def __init__(self, origin: Origin, tokenizer: StoredTokenizer | None, weights: str | None) -> None:
         self._origin, self._weights = origin, weights
         module = origin.module()
         self._parameters = {name for name, _ in module.named_parameters()}
         traced = export_model(module, origin.weight)
-        core, template = getattr(tokenizer, "backend_tokenizer", None), getattr(tokenizer, "chat_template", None)
-        special = tokenizer.special_tokens_map if core else {}
         description = stored.Description(
             architecture=type(module).__name__,
             vocabulary=traced.methods[stored.METHOD].outputs[0].shape[1],  # type: ignore[arg-type]
             longest_context=longest_context(origin),
             end_tokens=origin.end_tokens,
             is_half=origin.is_half,
-            chat_template=template.get("default") if isinstance(template, dict) else template,
-            special_tokens={name: token for name, token in special.items() if isinstance(token, str)},
+            chat=tokenizer.chat if tokenizer else stored.Chat(),
         )
-        texts = {
-            stored.DESCRIPTION: description.model_dump_json(),
-            **({stored.TOKENIZER: core.to_str()} if core else {}),
-        }
-        weights_and_texts = {**traced.weights, **{name: stored.as_weight(text) for name, text in texts.items()}}
-        self._outline = dataclasses.replace(traced, weights=weights_and_texts)
+        more = {stored.DESCRIPTION: stored.as_weight(description.model_dump_json().encode())}
+        if tokenizer:
+            more[stored.TOKENIZER] = stored.as_weight(tokenizer.serialized)
+        self._outline = dataclasses.replace(traced, weights={**traced.weights, **more})
 
     def in_memory(self) -> Program:
         """It shares nothing with the origin's files, which may change."""

@@ -19,6 +19,7 @@ from devfw.language import hub
 from devfw.program import Program
 
 _NAME = re.compile(r"[0-9a-f]{20}-[0-9a-f]{20}\.dfw")
+_NO_PART_OF_A_MODEL = (".dfw", ".gguf", ".log", ".md", ".tmp")
 _DRAFT_SECONDS = 24 * 3600  # An older draft is what a killed conversion left.
 
 _log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def _version(name: str) -> object:
     """What changes when the source does."""
     path = Path(name)
     if path.is_dir():
-        return _stamps(each for each in path.iterdir() if each.suffix not in (".dfw", ".gguf", ".tmp"))
+        return _stamps(each for each in path.iterdir() if each.suffix not in _NO_PART_OF_A_MODEL)
     if path.is_file():  # The parts of a split GGUF differ in their numbers.
         pattern = re.sub(r"\d{5}(?=\\-of\\-\d{5})", r"\\d{5}", re.escape(path.name))
         return _stamps(each for each in path.parent.iterdir() if re.fullmatch(pattern, each.name))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from devfw.errors import Error, InputError, ProgramError, Unsupported
 from devfw.language import shelf, stored
-from devfw.language.tokenizer import StoredTokenizer, Tokenizer, TransformersTokenizer
+from devfw.language.tokenizer import StoredTokenizer, Tokenizer, TransformersTokenizer, storable
 from devfw.program import Program
 from devfw.program.quantize import checked_weights, quantize
 
@@ -38,6 +38,7 @@ class Source:
         if self._is_file:
             self._program = Program.read(self.name, trusted=trusted)
         self._description = stored.description_of(self._program, self.name) if self._program else None
+        self._stored_tokenizer = self._program.weights.get(stored.TOKENIZER) if self._program else None
         if self._description:
             self.longest_context = self._description.longest_context
         else:
@@ -63,18 +64,16 @@ class Source:
         return origin_of(self._model)
 
     @functools.cached_property
-    def _own_tokenizer(self) -> Any:
-        return self._origin.tokenizer()
+    def _own_tokenizer(self) -> Tokenizer:
+        if self._stored_tokenizer is not None and self._description:
+            return StoredTokenizer(self._stored_tokenizer.tobytes(), self._description.chat)
+        if self._is_file or not self.name:
+            raise ProgramError(f"{self.name or 'the model'} has no tokenizer. Give tokenizer=, or work with token ids.")
+        return storable(self._origin.tokenizer())
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        if self._given_tokenizer is not None:
-            return TransformersTokenizer(self._given_tokenizer)
-        if self._program and self._description and stored.TOKENIZER in self._program.weights:
-            return StoredTokenizer(self._program.weights[stored.TOKENIZER].tobytes(), self._description)
-        if self._is_file:
-            raise ProgramError(f"{self.name} has no tokenizer. Give one with tokenizer=, or work with token ids.")
-        return TransformersTokenizer(self._own_tokenizer)
+        return self._own_tokenizer if self._given_tokenizer is None else TransformersTokenizer(self._given_tokenizer)
 
     def conversion(self, on_no_tokenizer: Callable[[Error], None] = lambda _: None) -> Conversion:
         """Token ids need no tokenizer, so its lack is no error before someone wants text."""
@@ -83,27 +82,23 @@ class Source:
 
         try:
             tokenizer = self._own_tokenizer if isinstance(self._model, str) else None
-            if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
-                raise Unsupported(f"{type(tokenizer).__name__} is not built on the package tokenizers.")
         except (ProgramError, Unsupported) as error:
-            tokenizer = None
             on_no_tokenizer(error)
-        return Conversion(origin, tokenizer, self._weights)
+        if isinstance(tokenizer, TransformersTokenizer):
+            on_no_tokenizer(Unsupported("the model's own is not built on the package tokenizers"))
+        return Conversion(origin, tokenizer if isinstance(tokenizer, StoredTokenizer) else None, self._weights)
 
     def load(self) -> tuple[Program, stored.Description]:
-        """The source keeps only the tokenizer's part, so that the weights can go with the model."""
+        """Call it once: the source lets go of the weights, so that they can go with the model."""
         if self._program is None:
             conversion = self.conversion()
             program = (self._entry.write(conversion.write) if self._entry else None) or conversion.in_memory()
         else:
             program = quantize(self._program, self._weights) if self._is_file else self._program
-        if not isinstance(self._model, str):
-            self._model = self.name
+        self._model, self._program = self.name, None
+        self._stored_tokenizer = None if self._stored_tokenizer is None else self._stored_tokenizer.copy()
         vars(self).pop("_origin", None)
-        self._description = stored.description_of(program, self.name or "the model")
-        text = program.weights.get(stored.TOKENIZER)
-        self._program = Program({}, {} if text is None else {stored.TOKENIZER: text.copy()})
-        return program, self._description
+        return program, self._description or stored.description_of(program, self.name or "the model")
 
 
 def is_gguf(name: str) -> bool:

@@ -20,20 +20,26 @@ DESCRIPTION = dfw.LANGUAGE_MARK
 TOKENIZER = "language:tokenizer"  # In the format of the package `tokenizers`. It may be absent.
 
 
+class Chat(pydantic.BaseModel):
+    """A model's template, and the special tokens by the names that it has for them, such as `bos_token`."""
+
+    template: str | None = None
+    special_tokens: dict[str, str] = {}
+
+
 class Description(pydantic.BaseModel):
-    """With `is_half`, the model was published in 16 bits or fewer. `special_tokens` are for the template."""
+    """With `is_half`, the model was published in 16 bits or fewer."""
 
     architecture: str
     vocabulary: pydantic.PositiveInt
     longest_context: pydantic.PositiveInt | None
     end_tokens: list[int]
     is_half: bool
-    chat_template: str | None = None
-    special_tokens: dict[str, str] = {}
+    chat: Chat = Chat()
 
 
-def as_weight(text: str) -> Array:
-    return np.frombuffer(text.encode(), UINT8)
+def as_weight(content: bytes) -> Array:
+    return np.frombuffer(content, UINT8)
 
 
 def description_of(program: Program, name: str) -> Description:

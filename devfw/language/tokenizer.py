@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from devfw.errors import InputError, ProgramError, Unsupported
-from devfw.language.stored import Description
+from devfw.language.stored import Chat
 from devfw.support.wording import cause
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
@@ -71,7 +71,9 @@ class Tokenizer(abc.ABC):
 
 
 class StoredTokenizer(Tokenizer):
-    def __init__(self, serialized: bytes, description: Description) -> None:
+    """It needs no transformers, and any thread may use it."""
+
+    def __init__(self, serialized: bytes, chat: Chat) -> None:
         if not all(map(importlib.util.find_spec, ("jinja2", "tokenizers"))):
             raise Unsupported("text needs the packages tokenizers and jinja2: install devfw with its extra `chat`.")
         import tokenizers
@@ -82,11 +84,11 @@ class StoredTokenizer(Tokenizer):
             raise ProgramError(f"the model's tokenizer is damaged, or too new for this tokenizers. {error}") from error
         self._core.no_truncation()
         self._core.no_padding()
-        self._template, self._special = description.chat_template, description.special_tokens
-        self.has_template = bool(self._template)
+        self.serialized, self.chat = serialized, chat
+        special = chat.special_tokens
+        self.has_template = bool(chat.template)
         self._start, self._unknown = (
-            self._core.token_to_id(self._special[name]) if name in self._special else None
-            for name in ("bos_token", "unk_token")
+            self._core.token_to_id(special[name]) if name in special else None for name in ("bos_token", "unk_token")
         )
 
     def _ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -96,9 +98,9 @@ class StoredTokenizer(Tokenizer):
     def _rendered(self, messages: Messages) -> str:
         from devfw.language.template import render
 
-        if not self._template:
+        if not self.chat.template:
             raise ValueError("the model has no chat template")
-        return render(self._template, messages, self._special)
+        return render(self.chat.template, messages, self.chat.special_tokens)
 
     def text_of(self, tokens: list[int], *, skip_special_tokens: bool = True) -> str:
         return str(self._core.decode(tokens, skip_special_tokens=skip_special_tokens))
@@ -124,3 +126,13 @@ class TransformersTokenizer(Tokenizer):
 
     def _spelling(self, token: int) -> str:
         return self._own.convert_ids_to_tokens(token) or ""
+
+
+def storable(tokenizer: Any) -> Tokenizer:
+    """A tokenizer of transformers as a file would hold it, if it can, so that a first start is like any other."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return TransformersTokenizer(tokenizer)
+    template = tokenizer.chat_template
+    special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    chat = Chat(template=template.get("default") if isinstance(template, dict) else template, special_tokens=special)
+    return StoredTokenizer(tokenizer.backend_tokenizer.to_str().encode(), chat)

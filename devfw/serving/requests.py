@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import Field
@@ -12,11 +12,14 @@ from devfw.language.sampling import Sampling
 from devfw.language.text import Ending
 
 _MOST_STOPS, _LONGEST_STOP, _MOST_LOGPROBS = 16, 256, 20
+_MOST_KEYS = 1024
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Count = Annotated[int, Field(ge=0)]
 _Logprobs = Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)]
 _Stop = Annotated[str, Field(max_length=_LONGEST_STOP)]
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], Field(fail_fast=True)]  # A report of a million wrong items would hold up all.
 
 
 class Refusal(Exception):
@@ -38,14 +41,21 @@ def _only(*harmless: object) -> pydantic.AfterValidator:
     return pydantic.AfterValidator(check)
 
 
+def _few(given: Any) -> Any:
+    if isinstance(given, dict) and len(given) > _MOST_KEYS:
+        raise ValueError(f"this server takes at most {_MOST_KEYS} keys in an object")
+    return given
+
+
 _Nothing = Annotated[Any, _only([], "", {})]
+_Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
 
 
 class _Strict(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=False):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        return {key: x for key, x in _few(given).items() if x is not None} if isinstance(given, dict) else given
 
 
 class _StreamOptions(_Strict, extra="ignore"):
@@ -62,8 +72,8 @@ class Request(_Strict):
     seed: int | None = None
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=_MOST_STOPS)] = []
+    logit_bias: Annotated[_Biases, pydantic.BeforeValidator(_few)] = {}
+    stop: _Stop | Annotated[_List[_Stop], Field(max_length=_MOST_STOPS)] = []
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     n: Annotated[Any, _only(1)] = 1
@@ -108,7 +118,7 @@ class Request(_Strict):
 
 
 class TextRequest(Request):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | _List[int] | _List[str] | _List[_List[int]]
     max_tokens: _Count = 16
     logprobs: _Logprobs | None = None
     echo: bool = False
@@ -149,7 +159,7 @@ class _Message(_Strict, extra="ignore"):
 
 
 class ChatRequest(Request):
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[_List[_Message], Field(min_length=1)]
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _Logprobs = 0

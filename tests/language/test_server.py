@@ -181,6 +181,7 @@ def test_a_second_turn_finds_the_first_in_the_cache(client):
         ({"max_tokens": "3"}, 400, "max_tokens", "invalid_value"),
         ({"top_logprobs": 2}, 400, "top_logprobs", "invalid_value"),
         ({"logit_bias": {"9999": 1}}, 400, None, None),
+        ({"logit_bias": dict.fromkeys(range(2000), 1)}, 400, "logit_bias", "unsupported_value"),
         ({"extra_body": {"temprature": 1}}, 400, "temprature", "unknown_parameter"),
     ],
 )

@@ -139,7 +139,7 @@ def test_files_that_are_no_whole_language_model_are_refused(file, tmp_path):
         devfw.load(file, device="reference")
     for changes, problem in [
         ({stored.DESCRIPTION: None}, "holds no language model"),
-        ({stored.DESCRIPTION: stored.as_weight("{}")}, "description is wrong"),
+        ({stored.DESCRIPTION: stored.as_weight(b"{}")}, "description is wrong"),
         ({stored.TOKENIZER: None}, "has no tokenizer"),
         ({stored.TOKENIZER: np.zeros(9, np.uint8)}, "tokenizer is damaged"),
     ]:
@@ -156,7 +156,7 @@ def test_a_chat_keeps_its_turns_until_they_are_cleared_or_do_not_fit(file):
     done = command("chat", file, "--device", "reference", "--max-new-tokens", 3, "--context", 32, typed=typed)
     assert done.exit_code == 0
     assert [line.split()[0] for line in done.stderr.splitlines() if "tokens in" in line][::2] == ["(7", "(7"]
-    assert "cached" in done.stderr.splitlines()[3]
+    assert "cached" in done.stderr.splitlines()[2]
     assert "oldest turns are forgotten" in done.stderr and "the prompt is too long" in done.stderr
 
 

@@ -11,9 +11,8 @@ from typer.testing import CliRunner
 
 import devfw
 from devfw.cli import app
-from devfw.language.stored import Description
 from devfw.language.text import Cut, Pieces
-from devfw.language.tokenizer import StoredTokenizer
+from devfw.language.tokenizer import storable
 from tests.language.tiny import tiny_tokenizer
 
 WORDS = ["<unk>", "<s>", "</s>", "<turn>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
@@ -33,11 +32,6 @@ def byte_fallback_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
 
 
-def source_with(tokenizer):
-    description = Description(architecture="", vocabulary=1, longest_context=None, end_tokens=[], is_half=False)
-    return StoredTokenizer(tokenizer.backend_tokenizer.to_str().encode(), description)
-
-
 def pieces_of(source, prompt, tokens):
     pieces = Pieces(source.text_of, prompt)
     return [piece for piece in [*map(pieces.add, tokens), pieces.rest()] if piece]
@@ -45,19 +39,19 @@ def pieces_of(source, prompt, tokens):
 
 @pytest.mark.parametrize("make", [byte_fallback_tokenizer, tiny_tokenizer])
 def test_any_text_after_any_prompt_comes_back_whole(make):
-    source, draw = source_with(make()), random.Random(0)
+    source, draw = storable(make()), random.Random(0)
     for _ in range(200):
         prompt, answer = ("".join(draw.choices("ab  \né鳥鯨🙂\ufffd", k=draw.randint(1, n))) for n in (5, 30))
         assert "".join(pieces_of(source, source.encode(prompt, raw=True), source.encode(answer, raw=True))) == answer
 
 
 def test_each_character_comes_with_its_last_byte():
-    source, text = source_with(byte_fallback_tokenizer()), "鰻🙂é\n" * 12
+    source, text = storable(byte_fallback_tokenizer()), "鰻🙂é\n" * 12
     assert list(pieces_of(source, source.encode("a鳥鯨", raw=True), source.encode(text, raw=True))) == list(text)
 
 
 def test_broken_bytes_spoil_nothing_that_came_before_or_follows_a_word():
-    source = source_with(byte_fallback_tokenizer())
+    source = storable(byte_fallback_tokenizer())
     bird, a = source.encode("鳥", raw=True), source.encode("a", raw=True)
     assert "".join(pieces_of(source, bird, bird + bird[:1])) == "鳥\ufffd"
     assert "".join(pieces_of(source, bird, bird + bird[1:2] + a + bird)) == "鳥\ufffda鳥"
@@ -159,5 +153,5 @@ def test_an_unknown_keyword_is_refused_before_anything_is_read(model, tmp_path):
 
 @pytest.mark.parametrize("make", [byte_fallback_tokenizer, tiny_tokenizer])
 def test_the_bytes_of_tokens_add_up_to_their_text(make):
-    source, text = source_with(make()), " a 鰻\n🙂é­ab"
+    source, text = storable(make()), " a 鰻\n🙂é­ab"
     assert b"".join(map(source.bytes_of, source.encode(text, raw=True))) == text.encode()
