@@ -68,7 +68,7 @@ class Parameters:
         if ".linear_attn." in name:
             return weight if name.endswith(".norm.weight") else self._by_key_heads(name, weight)
         if self._architecture.startswith(("gemma", "qwen35")) and name.endswith("norm.weight"):
-            return np.subtract(np.asarray(weight), np.float32(1))  # The model adds it.
+            weight = np.asarray(weight) - 1  # The model adds it.
         return weight
 
     def _by_key_heads(self, name: str, weight: Array | Packed) -> Array | Packed:
