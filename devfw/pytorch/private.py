@@ -337,3 +337,27 @@ def print_from_the_host(move: Callable[[torch.Tensor], torch.Tensor]) -> None:
 def capsule_of(tensor: torch.Tensor, versioned: bool) -> Any:
     """`Tensor.__dlpack__` knows only torch's own devices."""
     return (torch._C._to_dlpack_versioned if versioned else torch._C._to_dlpack)(tensor)
+
+
+def complete_shape_rules(library: torch.library.Library) -> None:
+    """torch 2.11 cannot trace the backward pass of the attention that it keeps for other people's devices."""
+    op = aten("_scaled_dot_product_fused_attention_overrideable_backward")
+
+    def gradients(_: Any, query: Any, keys: Any, values: Any, mask: Any, wanted: Any, *__: Any, **___: Any) -> Any:
+        return *map(torch.empty_like, (query, keys, values)), torch.empty_like(mask) if wanted[3] else None
+
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Meta"):
+        library.impl(op, gradients, "Meta")
+
+
+def move_parameters_in_place(library: torch.library.Library, is_ours: Callable[[torch.device], bool]) -> None:
+    """Allow `parameter.data = moved`. Without it `Module.to` makes new parameters, and so unties tied ones."""
+    op = aten("_has_compatible_shallow_copy_type")
+
+    def is_compatible(*tensors: torch.Tensor) -> bool:
+        ordinary = (x.layout == torch.strided and (x.is_cpu or is_ours(x.device)) for x in tensors)
+        is_subclass = any(torch._C._dispatch_keys(x).has(_KEYS.Python) for x in tensors)
+        return (all(ordinary) and not is_subclass) or bool(op.decompose(*tensors))
+
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        library.impl(op, is_compatible, key)

@@ -58,6 +58,8 @@ def _take_slot(kind: str) -> None:
     _libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("aten", "_"))
     kernels.register(*_libraries)
     autocast.register(*_libraries, kind)
+    private.complete_shape_rules(_libraries[0])
+    private.move_parameters_in_place(_libraries[0], is_ours)
     private.pin_by_copying(_libraries[0])
     private.print_from_the_host(lambda tensor: transfers.to_host(tensor) if is_ours(tensor.device) else tensor)
     torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda storage: None, transfers.restored)
