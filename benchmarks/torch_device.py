@@ -3,8 +3,8 @@
 python -m benchmarks.torch_device [--device vulkan:0] [--peer cuda] [--no-compile] [JOB ...]
 
 Each contender has a process of its own. They start together, and are then timed one at a time, on requests that none
-has seen. The first result counts from before the model moves to the device. The first requests' results must match
-those of torch's CPU. torch keeps its defaults, so on CUDA its convolutions use TF32.
+has seen. The first result counts from before the model moves to the device. The first results must match those of
+torch's CPU. torch keeps its defaults, so on CUDA its convolutions use TF32.
 """
 
 import argparse
@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_CHECKED = 3  # Requests. In training, each depends on the step before it.
-_WARMING = 12
+_CHECKED_STEPS = 3  # Of training, where each depends on the one before it.
+_WARMING = 6  # Requests.
+_SLOW_IMPORTS = ("sentence_transformers", "transformers.pipelines", "diffusers.pipelines.ddim.pipeline_ddim")
 _BOUND = 1e-3
 _CLOCK_SECONDS = 1.0  # Of load before the timing, for the GPU's clock.
 
@@ -37,7 +38,7 @@ def _contend(job: str, name: str, is_compiled: bool, is_reference: bool, seconds
     import transformers
 
     import devfw
-    from benchmarks.torch_jobs import JOBS
+    from benchmarks.torch_jobs import JOBS, TRAINING
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -48,15 +49,15 @@ def _contend(job: str, name: str, is_compiled: bool, is_reference: bool, seconds
     serve = start(device, lambda module: module.compile(backend="devfw") if is_compiled else None)
     results = [serve(0)]
     first = time.perf_counter() - began
-    results += [serve(request) for request in range(1, _CHECKED)]
+    results += [serve(request) for request in range(1, _CHECKED_STEPS if job in TRAINING else 1)]
     if not is_reference:
-        for request in range(_CHECKED, _CHECKED + _WARMING):
+        for request in range(len(results), _WARMING):
             serve(request)
     pipe.send(np.concatenate([np.ravel(result) for result in results]).astype(np.float64))
     if is_reference:
         return
     pipe.recv()
-    requests = iter(range(_CHECKED + _WARMING, sys.maxsize))
+    requests = iter(range(_WARMING, sys.maxsize))
     for span in (_CLOCK_SECONDS, seconds):
         times, deadline = [], time.perf_counter() + span
         while (began := time.perf_counter()) < deadline or len(times) < 2:
@@ -74,7 +75,8 @@ def _reporting(*arguments: Any) -> None:
 
 
 def _started(*arguments: Any) -> Connection:
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.torch_jobs", *_SLOW_IMPORTS])
     ours, theirs = context.Pipe()
     context.Process(target=_reporting, args=(*arguments, theirs), daemon=True).start()
     return ours
@@ -132,6 +134,7 @@ def main() -> None:
             pipe.send(None)
             if (timed := _answer(pipe, (job, contender))) is not None:
                 figures[job, contender] = Figures(*timed, _error(results[job, contender], results[job, "cpu"]))
+                print(job, contender, figures[job, contender], file=sys.stderr, flush=True)
     _report(figures)
     wrong = [who for who, own in figures.items() if who[1] != "peer" and not own.error <= _BOUND]
     if wrong or len(figures) < len(pipes) - len(jobs):

@@ -188,3 +188,4 @@ JOBS: dict[str, Callable[[], Start]] = {
 }
 # torch.compile traces `generate`'s growing cache anew again and again, whatever the backend.
 COMPILED = ("sentences", "entities", "detection", "diffusion", "resnet18", "gpt")
+TRAINING = ("resnet18", "gpt")

@@ -35,9 +35,10 @@ class Handle:
         self._is_proven = False
 
     def execute(self, inputs: list[Any], on_device: bool = False) -> Sequence[Any]:
+        device = self.site.target.device
         try:
             for position, value in enumerate(inputs):
-                if type(value) is not np.ndarray and value.device != self.site.target.device:
+                if type(value) is not np.ndarray and value.device is not device and value.device != device:
                     inputs[position] = value.numpy()
             outputs: Sequence[Any] = self._execute(self.raw, inputs, on_device)
         except Error:

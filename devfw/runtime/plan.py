@@ -185,14 +185,14 @@ class _Builder:
 
     def results_and_commits(self) -> tuple[list[tuple[int, bool]], list[tuple[str, int, bool]]]:
         """The slots of the results and of the next state, each with whether another owner makes a copy necessary."""
-        owned = set(self._graph.inputs)
+        owned, is_queued = set(self._graph.inputs), self._placement.site.store.is_queued
 
         def claim(node: Node) -> tuple[int, bool]:
             if node not in self._slots:
                 value = node.value if isinstance(node, Constant) else evaluate(Graph([], [node]), [])[0]
-                self._slots[node] = self._new_slot(value)
+                self._slots[node] = self._new_slot(tensors.plain(value) if is_queued else value)
                 owned.add(node)
-            shared = node in owned and not self._placement.site.store.is_queued
+            shared = node in owned and not is_queued
             owned.add(node)
             return self._slots[node], shared
 

@@ -96,6 +96,7 @@ class Plan:
         """Record a call from the host's arrays to the host's arrays."""
         job, placement, self._serials = self.job, self.placement, None
         self.recorder.bind(memory)
+        self.recorder.lend(())
         self._inputs = [
             self._host_side(*pair, memory) for pair in zip(job.graph.inputs, job.scheduled.inputs, strict=True)
         ]

@@ -44,8 +44,10 @@ class Line:
 
     def release(self, name: Device, device: LogicalDevice, store: Store) -> None:
         pool = Pool.of(name, device, store)
-        for cache in (pool, pool.courier, *self.spaces):
-            cache.release()
+        pool.release()
+        pool.courier.release()
+        for space in self.spaces:
+            space.release()
 
 
 class Queued:
@@ -56,7 +58,8 @@ class Queued:
         self._measure()
 
     def _measure(self) -> None:
-        self._recorded: object = None  # The addresses and the memory that the commands are for.
+        self._serials: object = None  # Of the memory that the parameters are for.
+        self._addresses: object = None  # Those that the commands are for.
         self._results = [(kit.now(node.shape), node.dtype) for node in self._plan.job.graph.outputs]
 
     def resize(self) -> None:
@@ -71,12 +74,13 @@ class Queued:
         inbox = plan.placement.take_inbox(_INBOX_BYTES).regions[0]
         memory = pool.with_room(plan.placement.take)
         outputs = [pool.take(*result) for result in self._results]
-        addresses, held, used = [], [memory, outputs, inputs], 0
+        held: list[object] = [memory, outputs, inputs]
+        addresses, used, room = [], 0, inbox.bytes
         for given in inputs:
             if type(given) is not VulkanTensor or given.owner is not pool.device:
                 array: Array = given.numpy() if isinstance(given, DeviceTensor) else given
                 if used + array.nbytes < _INBOX_BYTES:
-                    inbox.bytes[used : used + array.nbytes] = array.reshape(-1).view(np.uint8)
+                    room[used : used + array.nbytes] = array.reshape(-1).view(np.uint8)
                     addresses.append(inbox.address + used)
                     used += aligned(array.nbytes)
                     continue
@@ -84,14 +88,18 @@ class Queued:
             addresses.append(given.address)
         inbox.allocation.flush()
         addresses += [output.address for output in outputs]
-        if self._recorded != (addresses, memory.serials):
-            self._recorded = None
-            plan.recorder.bind(memory, addresses)
+        if self._serials != memory.serials:
+            self._serials = self._addresses = None
+            plan.recorder.bind(memory)
+            self._serials = memory.serials
+        if self._addresses != addresses:
+            self._addresses = None
+            plan.recorder.lend(addresses)
             plan.stream.reset()
             self._batches = plan.recorder.record(plan.stream, plan.stream.commands())
             self._batches[-1].barrier(SHADER, either(SHADER, COPY, HOST))
             self._batches[-1].end()
-            self._recorded = addresses, memory.serials
+            self._addresses = addresses
         plan.stream.submit(self._batches)
         self._line.under_way = plan, held
         if on_device:

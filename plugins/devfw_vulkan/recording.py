@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,7 @@ from devfw_vulkan.placement import Placement, Working
 from devfw_vulkan.steps import Step
 
 _WORD = 0xFFFFFFFF
+_write_address = struct.Struct("<Q").pack_into
 # A desktop's watchdog resets a GPU that is busy with one submit for about two seconds. This much work for each compute
 # unit takes a slow integrated GPU a few tenths of one. A byte moved counts as ten operations.
 WORK_PER_UNIT = 4e9
@@ -38,7 +40,7 @@ class Dispatch:
         self.pipeline: Any = None
         self.words: Any = None
         self.pushed: Any = None  # `words`, or the first of them and the address of the rest.
-        self.lent: list[tuple[int, int]] = []  # Where `words` has which of a call's addresses.
+        self.lent: list[tuple[Any, int, int]] = []  # The bytes of `words`, an offset, and which address goes there.
         self.version: object = None  # Of the memory that the addresses among `words` are for.
 
     @staticmethod
@@ -53,6 +55,8 @@ class Recorder:
         self._context, self._limits, self._placement = context, limits, placement
         self._budget = WORK_PER_UNIT * limits.units
         self._spill: Region | None = None
+        self._spilled: list[Dispatch] = []
+        self._lent: list[tuple[Any, int, int]] = []
         self.stages: list[list[Dispatch]] = []
         self.faults = kit.IndexFaults()
 
@@ -66,19 +70,14 @@ class Recorder:
         pipelines.compile((dispatch.step.shader for dispatch in dispatches), persist=persist)
         self._placement.place_weights(buffer for launch in launches for buffer in launch.buffers)
         zeros = self._placement.zeros([buffer for launch in launches for buffer in launch.zeroed])
-        lent = self._placement.lent
         for dispatch in dispatches:
             dispatch.zeroed = {buffer: zeros[buffer] for buffer in dispatch.step.launch.zeroed}
             dispatch.pipeline = pipelines[dispatch.step.shader]
-            dispatch.lent = [
-                (position, lent[word.buffer])
-                for position, word in enumerate(dispatch.step.launch.words)
-                if isinstance(word, AddressWord) and not word.shift and word.buffer in lent
-            ]
 
-    def bind(self, memory: Working, addresses: Sequence[int] = ()) -> None:
-        """Bring the parameters of every stage up to the present sizes, to `memory`, and to a call's tensors."""
-        version, room, spilled = (memory.serials, self._placement.moves), self._limits.push_words, []
+    def bind(self, memory: Working) -> None:
+        """Bring the parameters of every stage up to the present sizes and to `memory`."""
+        version, room = (memory.serials, self._placement.moves), self._limits.push_words
+        self._spilled, self._lent = [], []
         for stage in self.stages:
             for dispatch in stage:
                 if dispatch.version != version:
@@ -86,16 +85,29 @@ class Recorder:
                     # The last two push constants are kept for the address of the rest.
                     dispatch.words = driver.words(words + [0] * (room - len(words)))
                     dispatch.pushed, dispatch.version = dispatch.words, version
+                    dispatch.lent = self._lent_words(dispatch)
                 words = dispatch.words
                 dispatch.groups, *values = dispatch.numbers()
                 for position, value in zip(dispatch.varying, values, strict=False):
                     words[position] = value & _WORD
-                for position, number in dispatch.lent:
-                    words[position + 1], words[position] = divmod(addresses[number], _WORD + 1)
+                self._lent += dispatch.lent
                 if len(dispatch.step.launch.words) > room - 2:
-                    spilled.append(dispatch)
-        if spilled:
-            self._write_spill(spilled)
+                    self._spilled.append(dispatch)
+
+    def _lent_words(self, dispatch: Dispatch) -> list[tuple[Any, int, int]]:
+        lent, raw = self._placement.lent, driver.raw(dispatch.words)
+        return [
+            (raw, 4 * position, lent[word.buffer])
+            for position, word in enumerate(dispatch.step.launch.words)
+            if isinstance(word, AddressWord) and not word.shift and word.buffer in lent
+        ]
+
+    def lend(self, addresses: Sequence[int]) -> None:
+        """Complete the parameters with the addresses of a call's tensors. It follows `bind`."""
+        for raw, offset, number in self._lent:
+            _write_address(raw, offset, addresses[number])
+        if self._spilled:
+            self._write_spill(self._spilled)
 
     def _resolve(self, word: Word, dispatch: Dispatch, memory: Working) -> int:
         if isinstance(word, AddressWord):
@@ -113,7 +125,7 @@ class Recorder:
     def _write_spill(self, dispatches: Sequence[Dispatch]) -> None:
         """Put the parameters beyond the push constants into memory that the host can write."""
         pushed, offset = self._limits.push_words - 2, 0
-        rests = [np.array(list(dispatch.words)[pushed:], np.uint32) for dispatch in dispatches]
+        rests = [np.frombuffer(driver.raw(dispatch.words), np.uint32)[pushed:] for dispatch in dispatches]
         nbytes = sum(aligned(rest.nbytes) for rest in rests)
         if self._spill is None or self._spill.size < nbytes:
             try:
@@ -156,4 +168,4 @@ class Recorder:
 
     def close(self) -> None:
         vars(self).pop("fault_flag", None)
-        self.stages, self._spill = [], None
+        self.stages, self._spill, self._spilled = [], None, []

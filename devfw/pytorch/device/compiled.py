@@ -52,7 +52,9 @@ class RecordedGraph:
                 gather(args, key, storages, floats)
             except AttributeError:  # A tensor of the CPU, which may differ in every call.
                 return self._op_by_op(args)
-            known = (*key, *map(repr, floats))
+            numbers: dict[Storage, int] = {}
+            known = (*key, *map(repr, floats), *[numbers.setdefault(storage, len(numbers)) for storage in storages])
+            storages = list(numbers)
             self._queue.end_if_long()
             if known not in self._recordings:
                 return self._learn(known, args, storages)
@@ -73,12 +75,12 @@ class RecordedGraph:
             del self._recordings[next(iter(self._recordings))]
         if not stayed or self._draws_on_the_host:
             self._recordings[known] = None
-        elif len(set(before)) == len(before):  # Or else it would not be known which of two arguments is read.
-            after = list({id(x): x for x in [*storages, *(x.untyped_storage() for x in tensors)]}.values())
+        elif len(set(before)) == len(before):  # Or else it would not be known which of two storages is read.
+            after = list(dict.fromkeys([*storages, *(x.untyped_storage() for x in tensors)]))
             changed = [at for at, storage in enumerate(after) if at >= len(before) or storage.value is not before[at]]
             passage, operands, places = tape.passage(mark, [after[at].value for at in changed])
             position = {value: at for at, value in enumerate(before)}
-            numbers = {id(storage): at for at, storage in enumerate(after)}
+            numbers = {storage: at for at, storage in enumerate(after)}
             self._recordings[known] = _Recording(
                 passage,
                 [position.get(value, value) for value in operands],
@@ -104,9 +106,9 @@ class RecordedGraph:
         return draws.next_key(self._queue) if isinstance(value, draws.Key) else value  # type: ignore[no-any-return]
 
 
-def _output(tensor: torch.Tensor, numbers: dict[int, int]) -> _Output:
+def _output(tensor: torch.Tensor, numbers: dict[Storage, int]) -> _Output:
     place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-    return _Output(numbers[id(tensor.untyped_storage())], private.blank_tensor(tensor.dtype, tensor.device), place)
+    return _Output(numbers[tensor.untyped_storage()], private.blank_tensor(tensor.dtype, tensor.device), place)
 
 
 def _draws_on_the_host(node: torch.fx.Node) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from devfw.lowering.aten.generator import DRAWING
-from devfw.lowering.table import TABLE
 from devfw.pytorch import private
 from devfw.pytorch.device.recorder import Recorder
 from devfw.pytorch.functional import bound_arguments
@@ -37,7 +36,7 @@ def _attention_in_parts(*args: Any, **kwargs: Any) -> Any:
     query, keys, values, mask, dropout, is_causal, scale, _ = bound_arguments(_ATTENTION, args, kwargs).values()
     is_regular = all(x.ndim == 4 and x.numel() and x.shape[:2] == query.shape[:2] for x in (query, keys, values))
     is_masked_plainly = mask is None or not (is_causal or mask.requires_grad)
-    if dropout or not (is_regular and is_masked_plainly and str(_FUSED_ATTENTION) in TABLE) or private.is_transformed():
+    if dropout or not (is_regular and is_masked_plainly) or private.is_transformed():
         return private.in_parts(_ATTENTION, *args, **kwargs)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -torch.inf).to(query.dtype)

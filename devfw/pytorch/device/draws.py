@@ -9,7 +9,6 @@ import torch
 
 from devfw.ir.dtypes import INT32, UINT8
 from devfw.lowering.aten.generator import KEY_WORDS
-from devfw.pytorch.device import schemas
 from devfw.pytorch.device.queue import Queue, lock
 from devfw.pytorch.device.storage import Layout, is_ours
 from devfw.pytorch.device.tape import Value
@@ -76,17 +75,5 @@ def next_key(queue: Queue, generator: Any = None) -> Value:
     return Key(Layout.of(queue, (KEY_WORDS,), torch.int32)).settle(words, queue.usage)
 
 
-def without_generator(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
-    given = next((x for x in itertools.chain(args, kwargs.values()) if isinstance(x, _TorchGenerator)), None)
-    if given is None:
-        return args, kwargs, None
-    return *schemas.nested(lambda leaf: None if leaf is given else leaf, (args, kwargs)), given
-
-
-def with_generator(op: Any, generator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    names = [parameter.name for parameter in schemas.parameters(op)]
-    if generator is None:
-        return args, kwargs
-    if (at := names.index("generator")) < len(args):
-        return (*args[:at], generator, *args[at + 1 :]), kwargs
-    return args, kwargs | {"generator": generator}
+def generator_among(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return next((x for x in itertools.chain(args, kwargs.values()) if isinstance(x, _TorchGenerator)), None)

@@ -56,7 +56,9 @@ class Call(NamedTuple):
 def _on_meta(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
-    return torch.device("meta") if isinstance(leaf, torch.device) else leaf
+    if isinstance(leaf, torch.device):
+        return torch.device("meta")
+    return None if isinstance(leaf, torch.Generator) else leaf
 
 
 def _examples(call: Call) -> tuple[bool, Any]:
@@ -149,7 +151,7 @@ def _plain(argument: Any) -> Argument:
         return tuple(map(_plain, argument))
     if isinstance(argument, torch.dtype):
         return numpy_type(argument)
-    is_of_torch = isinstance(argument, torch.device | torch.layout | torch.memory_format)
+    is_of_torch = isinstance(argument, (torch.device, torch.layout, torch.memory_format, torch.Generator))
     return None if is_of_torch else argument
 
 

@@ -17,6 +17,8 @@ from devfw.pytorch.device.storage import queue_of, queues
 class DeviceModule:
     """A `device` is an index, a name, a `torch.device`, or None for the one that was opened first."""
 
+    _initialized = True  # Or else `checkpoint` would not put back the state of the generator.
+
     def __init__(self, kind: str) -> None:
         self._kind, self._process = kind, os.getpid()
         self._targets = registry.available_targets(kind)

@@ -28,6 +28,7 @@ _WORTH_A_RUN = 32  # So many ops run before a large upload, which usually begins
 _SMALL_BYTES = 64 << 10  # Less than this travels with the run that reads it, sooner than by a transfer of its own...
 _USES_FROM_THE_HOST = 3  # ...unless it is read again and again.
 
+_NOT_THERE = (np.ndarray, Error)
 _UNCHANGED = Form((), 1, 0, (Ref(0),))
 
 lock = threading.RLock()  # Of every queue, and of the values of all storages.
@@ -131,7 +132,7 @@ class Queue:
     def _begin(self, tape: Tape, wanted: dict[int, Value]) -> None:
         replay = self._replays.get(tape, tuple(wanted))
         operands = [
-            value.data if isinstance(value.data, DeviceTensor) else self._from_the_host(value)
+            self._from_the_host(value) if isinstance(value.data, _NOT_THERE) else value.data
             for value in replay.operands(tape.inputs)
         ]
         for value, data in zip(wanted.values(), replay.run(operands, tape.numbers), strict=True):

@@ -1,5 +1,6 @@
 """The kernel of an op that the table has. Its `__call__` is what every op of a model costs."""
 
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 from devfw.errors import Unsupported
 from devfw.lowering.table import RANDOM
 from devfw.program import Ref
+from devfw.pytorch import private
 from devfw.pytorch.device import draws, host, schemas, transfers
 from devfw.pytorch.device.fragments import Call, Fragment, fragment_of
 from devfw.pytorch.device.queue import Queue, lock
-from devfw.pytorch.device.storage import Layout, new_tensor, queue_of
+from devfw.pytorch.device.storage import Layout, Storage, new_tensor, queue_of
 from devfw.pytorch.device.tape import Value
 from devfw.pytorch.functional import bound_arguments
 from devfw.pytorch.values import torch_type
@@ -19,30 +21,30 @@ from devfw.pytorch.values import torch_type
 _MOST_FRAGMENTS = 8192  # Of one op. Generating text adds a few with every length.
 _SHAPED_BY_FLOATS = ("range", "upsample")
 _PLAIN = frozenset({int, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format})
-_TRUTHS = ("false", "true")  # As keys, they must differ from 0 and 1.
+_NO_TENSORS = _PLAIN | {bool, float, list, tuple}
 
-_default_type = torch.get_default_dtype
+_Tensor, _default_type, _value_of = torch.Tensor, torch.get_default_dtype, operator.attrgetter("value")
 
 
 def gather(items: Iterable[Any], key: list[Any], storages: list[Any], floats: list[float]) -> None:
     """Raises `AttributeError` at a tensor that lies elsewhere."""
     for item in items:
         kind = type(item)
-        if kind in _PLAIN:
+        if kind is _Tensor or (kind not in _NO_TENSORS and isinstance(item, _Tensor)):
+            storages.append(storage := item.untyped_storage())
+            key += storage.value.layout, item.shape, item.stride(), item.storage_offset(), item.dtype, item.is_conj()
+        elif kind in _PLAIN:
             key.append(item)
         elif kind is float:
             key.append(float)
             floats.append(item)
-        elif kind is bool:
-            key.append(_TRUTHS[item])
         elif kind is list or kind is tuple:
             key.append(len(item))
             gather(item, key, storages, floats)
-        elif kind is complex:
-            key.append((complex, repr(item)))
+        elif kind is bool or kind is complex:
+            key.append(repr(item))  # Or else True would pass for 1.
         else:
-            storages.append(storage := item.untyped_storage())
-            key += storage.value.layout, item.shape, item.stride(), item.storage_offset(), item.dtype, item.is_conj()
+            key.append(kind)  # A generator.
 
 
 class Recorder:
@@ -52,22 +54,23 @@ class Recorder:
         self._op, self._name, self._draws = op, name, name in RANDOM
         # torch checks the parameters of a distribution, so each value is a call of its own.
         self._floats_vary = not (self._draws or any(word in name for word in _SHAPED_BY_FLOATS))
-        self._gives_self = schemas.is_mutable(op) and not schemas.fresh_count(op)
-        self._gives_nothing = self._gives_self and schemas.returned(op, _Anything(), ()) is None
+        self._gives_nothing = not private.schema(op).returns
+        self._gives_self = not (self._gives_nothing or schemas.fresh_count(op))
         self._known: dict[Hashable, Fragment | str] = {}  # Or why the call runs on the host.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._draws:
-            args, kwargs, generator = draws.without_generator(args, kwargs)
-        key, storages, floats = [_default_type(), *kwargs], list[Any](), list[Any]()
+        key: list[Any] = [_default_type()]
+        storages: list[Storage] = []
+        floats: list[Any] = []
         with lock:
             try:
                 gather(args, key, storages, floats)
                 if kwargs:
+                    key += kwargs
                     gather(kwargs.values(), key, storages, floats)
             except AttributeError:
                 args, kwargs = transfers.adopted(self._op, args, kwargs)
-                return self(*args, **kwargs) if not self._draws else self._with(generator, args, kwargs)
+                return self(*args, **kwargs)
             if not self._floats_vary:
                 key += map(repr, floats)
                 floats = []
@@ -75,30 +78,22 @@ class Recorder:
             if type(fragment) is Fragment:
                 queue, form, numbers, layouts, returns = fragment
                 written = form.written
-                if len(written) > 1 and len({id(storages[at]) for at in written}) < len(written):
+                if len(written) > 1 and len({storages[at] for at in written}) < len(written):
                     return self._one_write_at_a_time(args, kwargs)
-                operands = [storage.value for storage in storages]
+                operands = list(map(_value_of, storages))
                 if self._draws:
-                    operands.append(draws.next_key(queue, generator))
-                if layouts is None:
-                    results = _run_now(fragment, operands, [*floats, *numbers])
-                else:
-                    results = queue.record(form, operands, [*floats, *numbers] if floats else numbers, layouts)
+                    operands.append(draws.next_key(queue, draws.generator_among(args, kwargs)))
+                floats += numbers
+                results = queue.record(form, operands, floats, layouts) if layouts else _now(fragment, operands, floats)
                 if written:
                     for at, value in zip(written, results[-len(written) :], strict=True):
                         storages[at].value = value
-                    if self._gives_self:
-                        return None if self._gives_nothing else args[0]
+                    if self._gives_self or self._gives_nothing:
+                        return args[0] if self._gives_self else None
                 if type(returns) is Ref:
                     return new_tensor(results[0])
                 return schemas.nested(lambda x: new_tensor(results[x.id]) if type(x) is Ref else x, returns)
-        if self._draws:
-            args, kwargs = draws.with_generator(self._op, generator, args, kwargs)
         return host.run(self._op, args, kwargs, fragment)
-
-    def _with(self, generator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        args, kwargs = draws.with_generator(self._op, generator, args, kwargs)
-        return self(*args, **kwargs)
 
     def _learn(self, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> Fragment | str:
         tensors = [leaf for leaf in schemas.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
@@ -126,11 +121,6 @@ class Recorder:
         return result
 
 
-class _Anything(dict[str, Any]):
-    def __missing__(self, name: str) -> str:
-        return name
-
-
 def _queue_of(tensors: Sequence[torch.Tensor], kwargs: dict[str, Any]) -> Queue:
     devices = list(dict.fromkeys(tensor.device for tensor in tensors))
     if len(devices) > 1:
@@ -138,7 +128,7 @@ def _queue_of(tensors: Sequence[torch.Tensor], kwargs: dict[str, Any]) -> Queue:
     return queue_of(devices[0] if devices else kwargs["device"])
 
 
-def _run_now(fragment: Fragment, operands: list[Value], numbers: Sequence[Any]) -> list[Value]:
+def _now(fragment: Fragment, operands: list[Value], numbers: Sequence[Any]) -> list[Value]:
     """For an op whose results have sizes that depend on the data. It has a tape of its own."""
     queue = fragment.queue
     queue.flush()

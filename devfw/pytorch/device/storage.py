@@ -18,6 +18,8 @@ from devfw.pytorch.device.queue import Queue
 from devfw.pytorch.device.tape import Value
 from devfw.pytorch.values import numpy_type, tensor_over
 
+Storage = Any  # A `torch.UntypedStorage` with the attribute `value`.
+
 _FIRST_ADDRESS = 1 << 62  # No processor maps these. Libraries tell tied weights from others by their addresses.
 
 queues: dict[int, Queue] = {}  # By the device's index.
@@ -90,22 +92,11 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return [ranked.get(axis, axis) for axis in range(len(shape))]
 
 
-class Storage(torch.UntypedStorage):  # type: ignore[misc]
-    """The methods are those that `deepcopy`, `pickle` and `torch.save` use."""
-
-    value: Value
-
-    def clone(self) -> Storage:
-        return new_storage(self.value)
-
-    def cpu(self) -> Any:
-        return on_host(self.value).untyped_storage()
-
-    def tolist(self) -> list[int]:
-        return self.cpu().tolist()  # type: ignore[no-any-return]
-
-    def __repr__(self) -> str:
-        return f"[torch.storage.UntypedStorage(device={self.device}) of size {self.nbytes()}]"
+def serve_storages() -> None:
+    """`deepcopy`, `pickle` and `torch.save` copy storages, and torch has no allocator for these."""
+    clone, cpu = torch.UntypedStorage.clone, torch.UntypedStorage.cpu
+    torch.UntypedStorage.clone = lambda self: new_storage(self.value) if is_ours(self.device) else clone(self)
+    torch.UntypedStorage.cpu = lambda self: on_host(self.value).untyped_storage() if is_ours(self.device) else cpu(self)
 
 
 def on_host(value: Value) -> torch.Tensor:
@@ -123,9 +114,8 @@ def new_storage(value: Value) -> Storage:
     layout = value.layout
     storage = private.storage_at(_address, layout.device, layout.nbytes)
     _address = (_address + layout.nbytes + 256 & _FIRST_ADDRESS - 256) | _FIRST_ADDRESS
-    storage.__class__ = Storage
     storage.value = value
-    return storage  # type: ignore[no-any-return]
+    return storage
 
 
 def new_tensor(value: Value) -> torch.Tensor:

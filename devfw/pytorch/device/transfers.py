@@ -27,11 +27,11 @@ def mixed_devices(first: torch.device, second: torch.device) -> RuntimeError:
 def storage_of(tensor: torch.Tensor) -> Storage:
     """DLPack makes a storage of torch's own around the address."""
     storage = tensor.untyped_storage()
-    if type(storage) is not Storage:
+    if not hasattr(storage, "value"):
         if (origin := lent.get(storage.data_ptr())) is None:
             raise RuntimeError(f"this tensor of {tensor.device} was not made by devfw, and has no data")
-        storage.__class__, storage.value = Storage, origin.value
-    return storage  # type: ignore[no-any-return]
+        storage.value = origin.value
+    return storage
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -17,6 +17,7 @@ COPY = (vk.VK_PIPELINE_STAGE_TRANSFER_BIT, vk.VK_ACCESS_TRANSFER_WRITE_BIT, vk.V
 HOST = (vk.VK_PIPELINE_STAGE_HOST_BIT, 0, vk.VK_ACCESS_HOST_READ_BIT)
 Stage = tuple[int, int, int]  # The pipeline stage, and how it writes and reads.
 
+_COMPUTE_POINT, _COMPUTE_STAGE = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_SHADER_STAGE_COMPUTE_BIT
 _POLL_SECONDS = 0.005  # Sleeping on a fence wakes some 30 microseconds late, which matters to work shorter than this.
 _SLEEP_NANOSECONDS = 50_000_000  # Python sees Ctrl-C between sleeps.
 
@@ -33,6 +34,10 @@ def _memory_barrier(writes: int, accesses: int) -> Any:
 def words(values: Sequence[int]) -> Any:
     """Push constants, which may be changed in place."""
     return ffi.new("uint32_t[]", values)
+
+
+def raw(constants: Any) -> memoryview:
+    return memoryview(ffi.buffer(constants))
 
 
 class Commands:
@@ -64,11 +69,10 @@ class Commands:
             api.lib.vkCmdCopyBuffer(self.handle, source.allocation.buffer, destination.allocation.buffer, 1, span)
 
     def dispatch(self, pipeline: Any, layout: Any, constants: Any, groups: int) -> None:
-        api.lib.vkCmdBindPipeline(self.handle, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline)
-        api.lib.vkCmdPushConstants(
-            self.handle, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * len(constants), constants
-        )
-        api.lib.vkCmdDispatch(self.handle, groups, 1, 1)
+        lib, handle = api.lib, self.handle
+        lib.vkCmdBindPipeline(handle, _COMPUTE_POINT, pipeline)
+        lib.vkCmdPushConstants(handle, layout, _COMPUTE_STAGE, 0, 4 * len(constants), constants)
+        lib.vkCmdDispatch(handle, groups, 1, 1)
 
 
 class Stream:
