@@ -10,6 +10,7 @@ torch's CPU. torch keeps its defaults, so on CUDA its convolutions use TF32.
 import argparse
 import math
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -75,6 +76,7 @@ def _reporting(*arguments: Any) -> None:
 
 
 def _started(*arguments: Any) -> Connection:
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or imports start CUDA, which does not survive a fork.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.torch_jobs", *_SLOW_IMPORTS])
     ours, theirs = context.Pipe()

@@ -7,6 +7,7 @@ from devfw.errors import ConfigError
 from devfw.ir import Graph
 from devfw.passes import patterns
 from devfw.passes.convolutions import simplify_convolutions
+from devfw.passes.doubles import narrow_doubles
 from devfw.passes.precision import to_fp16, to_fp32
 from devfw.passes.sharing import merge_duplicates
 from devfw.passes.siblings import merge_sibling_matmuls
@@ -14,7 +15,7 @@ from devfw.support import debug
 from devfw.support.wording import suggestion
 
 # What `DEVFW_SKIP_PASSES` may name. No answer depends on any of them, apart from rounding.
-SWITCHES = ("fp32", "duplicates", "patterns", *patterns.NAMES, "convolutions", "siblings", "fp16")
+SWITCHES = ("fp32", "doubles", "duplicates", "patterns", *patterns.NAMES, "convolutions", "siblings", "fp16")
 
 
 def optimize(graph: Graph, precision: str = "native") -> Graph:
@@ -22,6 +23,7 @@ def optimize(graph: Graph, precision: str = "native") -> Graph:
     skipped = _skipped()
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         *([("fp32", to_fp32)] if precision == "fp32" else []),
+        ("doubles", narrow_doubles),
         ("duplicates", merge_duplicates),
         ("patterns", lambda graph: patterns.recognize(graph, skipped)),
         ("duplicates", merge_duplicates),

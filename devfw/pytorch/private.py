@@ -175,6 +175,7 @@ _OF_THE_CPU = torch._C.DispatchKeySet(_KEYS.CPU)
 _UNWATCHED = ("PrivateUse1", "BackendSelect", "ADInplaceOrView", "AutogradPrivateUse1")
 _OUR_TYPE = torch._C._autograd.DeviceType.PrivateUse1
 _raise_what_is_set = ctypes.pythonapi.PyErr_Occurred  # ctypes looks for an error after any call of Python's own.
+READ_STORAGE, WRITE_STORAGE = "_set_from_file", "_write_file"  # The methods behind the format of `pickle`.
 storage_at = torch._C._construct_storage_from_data_pointer
 
 

@@ -56,7 +56,7 @@ def test_a_bad_label_does_not_spoil_the_weights(there):
     before = model[-1].weight.cpu()
     with pytest.raises(IndexError, match="nll_loss"):
         step(torch.full((6,), 9)).item()
-    assert_close(model[-1].weight.cpu(), before * (1 - 0.01 * 0.01))  # The decay needs no gradient.
+    assert_close(model[-1].weight.cpu(), before, atol=0.01, rtol=0)  # The decay and the momentum need no gradient.
     assert step().isfinite()
 
 

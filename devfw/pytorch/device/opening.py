@@ -15,7 +15,7 @@ from devfw.pytorch.device import autocast, draws, kernels, transfers
 from devfw.pytorch.device.bridge import Bridge
 from devfw.pytorch.device.module import DeviceModule
 from devfw.pytorch.device.queue import Queue, lock
-from devfw.pytorch.device.storage import is_ours, queues, serve_storages
+from devfw.pytorch.device.storage import is_ours, queues
 from devfw.runtime.placement import Request
 
 _OF_TORCH = ("cpu", "cuda")
@@ -62,7 +62,7 @@ def _take_slot(kind: str) -> None:
     private.move_parameters_in_place(_libraries[0], is_ours)
     private.pin_by_copying(_libraries[0])
     private.print_from_the_host(lambda tensor: transfers.to_host(tensor) if is_ours(tensor.device) else tensor)
-    serve_storages()
+    transfers.serve_storages()
     torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda storage: None, transfers.restored)
     torch.Generator, store.torch_bridge = draws.Generator, Bridge()
     # A step is where a training loop turns. The device also works on the gradients while the update is recorded.

@@ -92,13 +92,6 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return [ranked.get(axis, axis) for axis in range(len(shape))]
 
 
-def serve_storages() -> None:
-    """`deepcopy`, `pickle` and `torch.save` copy storages, and torch has no allocator for these."""
-    clone, cpu = torch.UntypedStorage.clone, torch.UntypedStorage.cpu
-    torch.UntypedStorage.clone = lambda self: new_storage(self.value) if is_ours(self.device) else clone(self)
-    torch.UntypedStorage.cpu = lambda self: on_host(self.value).untyped_storage() if is_ours(self.device) else cpu(self)
-
-
 def on_host(value: Value) -> torch.Tensor:
     """A new tensor with the value's layout."""
     layout = value.layout

@@ -1,7 +1,8 @@
 """Tensors on their way to the device and back."""
 
+import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -46,10 +47,9 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     if value.layout.nbytes > max(_WHOLE_BYTES, 2 * tensor.nbytes) and is_plain(tensor):
         return on_host(tensor.clone().untyped_storage().value)
     whole = on_host(value)
-    if not value.layout.is_that_of(tensor):
-        place = whole.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        whole = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(*place)
-    return private.with_pending_signs(whole, tensor)
+    if value.layout.is_that_of(tensor):
+        return private.with_pending_signs(whole, tensor)
+    return _view_of(whole.untyped_storage(), tensor)
 
 
 def value_from(tensor: torch.Tensor, queue: Queue) -> Value:
@@ -61,15 +61,41 @@ def to_device(tensor: torch.Tensor, queue: Queue) -> torch.Tensor:
     return new_tensor(value_from(tensor, queue))
 
 
+@contextlib.contextmanager
+def _changed_on_the_host(storage: Storage) -> Iterator[Any]:
+    with lock:
+        whole = on_host(storage.value)
+        yield whole.untyped_storage()
+        storage.value = value_from(whole, storage.value.layout.queue)
+
+
+def _view_of(storage: Any, like: torch.Tensor) -> torch.Tensor:
+    view = torch.empty(0, dtype=like.dtype, device="cpu")
+    return private.with_pending_signs(view.set_(storage, like.storage_offset(), like.shape, like.stride()), like)
+
+
 def overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """`tensor.copy_(source)` by way of the host, for what the device cannot compute in."""
-    with lock:
-        storage = storage_of(tensor)
-        whole = on_host(storage.value)
-        place = whole.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        view = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(*place)
-        private.with_pending_signs(view, tensor).copy_(source)
-        storage.value = value_from(whole, storage.value.layout.queue)
+    with _changed_on_the_host(storage_of(tensor)) as storage:
+        _view_of(storage, tensor).copy_(source)
+
+
+def serve_storages() -> None:
+    """`deepcopy`, `pickle` and `torch.save` work on storages, and torch would look for their memory."""
+
+    def serve(name: str, ours: Callable[..., Any]) -> None:
+        plain = getattr(torch.UntypedStorage, name)
+        setattr(torch.UntypedStorage, name, lambda self, *args: (ours if is_ours(self.device) else plain)(self, *args))
+
+    def read_file(storage: Storage, *args: Any) -> Storage:
+        with _changed_on_the_host(storage) as copy:
+            getattr(copy, private.READ_STORAGE)(*args)
+        return storage
+
+    serve("clone", lambda storage: new_storage(storage.value))
+    serve("cpu", lambda storage: on_host(storage.value).untyped_storage())
+    serve(private.WRITE_STORAGE, lambda storage, *args: getattr(storage.cpu(), private.WRITE_STORAGE)(*args))
+    serve(private.READ_STORAGE, read_file)
 
 
 def adopted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
