@@ -12,7 +12,7 @@ from benchmarks import torch_jobs
 SENTENCES = [
     "Hello.",
     "Angela Merkel met Emmanuel Macron in Berlin.",
-    "The quick brown fox jumps over the lazy dog, which has been asleep in the garden of the United Nations since noon.",
+    "The quick brown fox jumps over the lazy dog, asleep in the garden of the United Nations since noon.",
     "Where is the nearest station?",
     "Siemens builds trains.",
 ]
