@@ -21,7 +21,8 @@ def folded(place: Node, size: int, padding: int, align_corners: bool) -> Node:
     """A coordinate outside the image, brought back as the padding mode says."""
     if padding == REFLECTION and size > 1:
         low, span = (0, size - 1) if align_corners else (-0.5, size)
-        place = span - absolute(span - ops.pointwise("rem", absolute(place - low), 2 * span)) + low
+        travelled = ops.pointwise("rem", absolute(place - low), 2 * span)
+        place = ops.where(travelled < span, travelled, 2 * span - travelled) + low
     return place if padding == ZEROS else clip(ops.where(isnan(place), 0, place), 0, size - 1)
 
 
