@@ -111,7 +111,9 @@ def write_gguf(model: transformers.PreTrainedModel, width: str, path: Path) -> N
     def all_blocks(kind: gguf.GGMLQuantizationType) -> np.ndarray:
         """Of the one array that the matrices are windows of."""
         values = torch.empty(0, dtype=model.dtype).set_(model.lm_head.weight.untyped_storage())
-        return gguf.quantize(values.float().numpy().reshape(-1, _GROUP), kind)
+        pieces = values.split(1 << 20)  # `quantize` is quick only on long rows.
+        blocks = np.concatenate([gguf.quantize(piece.float().numpy(), kind) for piece in pieces])
+        return blocks.reshape(len(values) // _GROUP, -1)
 
     for name, weight in model.named_parameters():
         parts, kind = name.split("."), None

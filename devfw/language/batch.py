@@ -10,9 +10,6 @@ from devfw.language.answer import Answer
 from devfw.language.decoder import CHUNK, IDLE, Decoder
 from devfw.runtime.overflow import Overflow
 
-# Part of another's prompt is shared in whole blocks. To the token, the count would let a client guess it one by one.
-_SHARED_BLOCK = 16
-
 
 @dataclass(eq=False)
 class _Slot:
@@ -26,10 +23,10 @@ class _Slot:
 
 
 class Batch:
-    """One thread at a time may call `step`."""
+    """One thread at a time may call `step`. A part of another's prompt is shared in multiples of `block` tokens."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+        self._decoder, self.block = decoder, 1
         self._slots = [_Slot() for _ in range(decoder.steps.slots)]
         self._clock = itertools.count(1)
 
@@ -112,7 +109,7 @@ class Batch:
         common = next((at for at, (a, b) in enumerate(pairs) if a != b), min(len(slot.held), len(text)))
         if self._decoder.steps.states:  # A recurrent state cannot be taken back.
             return common if common == len(slot.held) < len(text) else 0
-        return min(common if common >= slot.prompt else common - common % _SHARED_BLOCK, len(text) - 1)
+        return min(common if common >= slot.prompt else common - common % self.block, len(text) - 1)
 
     def _read_chunk(self, slot: _Slot, answer: Answer) -> int:
         self._swap(0, self._slots.index(slot))

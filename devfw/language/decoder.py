@@ -13,7 +13,7 @@ import numpy as np
 
 from devfw.errors import Unsupported
 from devfw.ir.dtypes import FLOAT16, FLOAT32, Array, DType
-from devfw.language import chunks
+from devfw.language import chunks, pages
 from devfw.language.steps import ANY_LENGTH, CACHE, MOVES, STATE, Steps
 from devfw.program import Method, Program
 from devfw.runtime import Model, overflow
@@ -57,7 +57,9 @@ class Decoder:
         steps = self.steps
         first = steps.answering(1 if steps.is_cached else ANY_LENGTH, apart=steps.is_cached, greedy=True)
         methods = {_name(1 if steps.is_cached else 0, True): first}
-        return _Growing(Program(methods, steps.program.weights, steps.first_state(cache_type(placement))), placement)
+        program = Program(methods, steps.program.weights, steps.first_state(cache_type(placement)))
+        with pages.let_go(program.weights.values()):
+            return _Growing(program, placement)
 
     @functools.cached_property
     def _chunked(self) -> chunks.Chunked | None:

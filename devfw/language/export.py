@@ -58,7 +58,7 @@ def _run_eagerly(model: Any, parameters: Mapping[str, torch.Tensor], tokens: lis
 
 
 class _Weightless(torch.nn.Module):  # type: ignore[misc]
-    """Each parameter of the model is one row of noise, expanded. So a trace of any size holds next to no memory."""
+    """Each parameter of the model is one row of noise, repeated. So a trace of any size holds next to no memory."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -71,7 +71,10 @@ class _Weightless(torch.nn.Module):  # type: ignore[misc]
 
     def stand_ins(self) -> dict[str, torch.Tensor]:
         pairs = zip(self.shapes.items(), self.seeds.buffers(), strict=True)
-        return {name: seed.expand(shape) for (name, shape), seed in pairs}
+        if not torch.compiler.is_exporting():
+            return {name: seed.expand(shape) for (name, shape), seed in pairs}
+        # One call each, whose result has a real parameter's strides. In a trace that takes no memory.
+        return {name: seed.repeat(*shape[:-1], 1) if shape else seed.clone() for (name, shape), seed in pairs}
 
     def logits(self, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
         return _call(self.model, self.stand_ins(), input_ids=tokens, **inputs).logits

@@ -30,6 +30,7 @@ from devfw.serving.worker import Job, Worker
 
 LARGEST_BODY = 8 << 20
 _BODY_SECONDS = 60
+_SHARED_BLOCK = 16  # To the token, the count of cached tokens would let a client guess another's prompt one by one.
 _MOST_CHARACTERS_A_TOKEN = 128  # On average. A text beyond that is too long, without the seconds that tokenizing takes.
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -46,6 +47,7 @@ class Service:
         self._api_key, self._places = api_key, engine.slots + queue
         self._card = {"id": names[0], "object": "model", "created": int(time.time()), "owned_by": "devfw"}
         self._card["max_model_len"] = engine.context
+        engine.batch.block = _SHARED_BLOCK
         routes = [
             Route("/health", self._health),
             Route("/v1/models", self._models),

@@ -15,9 +15,9 @@ QUICK = ("llama", "gpt2", "mistral", "gemma2", "lfm2")
 MAY_LACK_CACHE = ("gptj", "gpt_neo", "bloom", "falcon")
 
 
-def assert_steps_match(module, device, lengths, tolerance=2e-4, precision="fp32", strict=True):
+def assert_steps_match(module, device, lengths, tolerance=2e-4, precision="fp32"):
     """Gives the program that ran."""
-    tokens, settings = some_tokens(lengths[-1]), {"device": device, "precision": precision, "strict": strict}
+    tokens, settings = some_tokens(lengths[-1]), {"device": device, "precision": precision, "strict": True}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "devfw has no cache")
         model = devfw.LanguageModel(module, context=lengths[-1] + 1, **settings)
@@ -144,3 +144,14 @@ def test_the_module_is_left_as_it_was():
     module = tiny_model(num_hidden_layers=1).half().train()
     devfw.LanguageModel(module, device="reference", context=16)
     assert (module.training, module.config._attn_implementation, module.dtype) == (True, "eager", torch.float16)
+
+
+@pytest.mark.slow
+def test_a_model_may_view_its_parameters_in_any_shape():
+    def add_weights(layer, _, result):
+        return result + layer.weight.view(-1)[5:69] * layer.gain
+
+    module = tiny_model(num_hidden_layers=1)
+    module.model.layers[0].mlp.down_proj.gain = torch.nn.Parameter(torch.tensor(3.0))
+    module.model.layers[0].mlp.down_proj.register_forward_hook(add_weights)
+    assert assert_steps_match(module, "reference", [4, 5]).state

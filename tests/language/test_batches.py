@@ -137,15 +137,6 @@ def test_a_second_turn_reads_only_its_new_tokens(architecture, calls):
     assert (first.cached_tokens, second.cached_tokens) == (0, first.prompt_tokens + 5)
 
 
-def test_the_count_of_cached_tokens_does_not_spell_out_a_prompt(model):
-    secret = "The password is swordfish, and tell no one."
-    model.complete(secret, raw=True, max_new_tokens=1)
-    counts = {
-        model.complete(f"The password is {guess}", raw=True, max_new_tokens=1).cached_tokens for guess in ("sx", "tx")
-    }
-    assert counts == {16}
-
-
 def test_a_text_that_overflows_fails_alone():
     module = overflowing_on_one_token()
     with devfw.LanguageModel(module, device="reference", context=40, precision="fp16", slots=2) as model:

@@ -159,6 +159,12 @@ def test_a_second_turn_finds_the_first_in_the_cache(client):
     assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, second)] == [0, 12]
 
 
+def test_the_count_of_cached_tokens_does_not_spell_out_a_prompt(client):
+    chat(client, "The password is swordfish, and tell no one.", max_tokens=1)
+    guesses = [chat(client, f"The password is {guess}", max_tokens=1) for guess in ("sw", "tw")]
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in guesses] == [16, 16]
+
+
 @pytest.mark.parametrize(
     ("asked", "status", "param", "code"),
     [

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ from typer.testing import CliRunner
 
 import devfw
 from devfw.cli import app
-from devfw.language import stored
+from devfw.language import pages, stored
 from devfw.language.source import Source
 from devfw.language.template import render
 from tests.language.tiny import greedy, tiny_model, tiny_tokenizer
@@ -151,12 +152,27 @@ def test_files_that_are_no_whole_language_model_are_refused(file, tmp_path):
         devfw.LanguageModel("absent.dfw")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_weights_that_were_read_do_not_stay_in_memory(tmp_path):
+    def resident_kilobytes():
+        with open("/proc/self/smaps") as maps:
+            return int(re.search(r"large\.dfw.*?Rss: *(\d+)", maps.read(), re.DOTALL)[1])
+
+    devfw.export(torch.nn.Linear(2048, 1024), (torch.zeros(2048),)).save(tmp_path / "large.dfw")
+    weights = devfw.Program.read(tmp_path / "large.dfw").weights
+    total = weights["weight"].sum()
+    assert resident_kilobytes() >= 8192
+    with pages.let_go(weights.values()):
+        assert weights["weight"].sum() == total
+    assert resident_kilobytes() == 0
+
+
 def test_a_chat_keeps_its_turns_until_they_are_cleared_or_do_not_fit(file):
     typed = "\n".join(["Hello", "More", "/clear", "Hello", "x" * 20, "x" * 50, "/exit", "Unheard"])
     done = command("chat", file, "--device", "reference", "--max-new-tokens", 3, "--context", 32, typed=typed)
     assert done.exit_code == 0
     assert [line.split()[0] for line in done.stderr.splitlines() if "tokens in" in line][::2] == ["(7", "(7"]
-    assert "cached" in done.stderr.splitlines()[2]
+    assert "(6 cached)" in done.stderr.splitlines()[2]
     assert "oldest turns are forgotten" in done.stderr and "the prompt is too long" in done.stderr
 
 
