@@ -36,14 +36,14 @@ def rsub(a: Node, b: Node, alpha: Scalar = 1) -> Node:
     return sub(b, a, alpha)
 
 
-@elementwise("addcmul", operands=4)
-def addcmul(x: Node, a: Node, b: Node, value: Node) -> Node:
-    return x + value * a * b
+@elementwise("addcmul", operands=3)
+def addcmul(x: Node, a: Node, b: Node, value: Scalar = 1) -> Node:
+    return x + a * value * b
 
 
-@elementwise("addcdiv", operands=4)
-def addcdiv(x: Node, a: Node, b: Node, value: Node) -> Node:
-    return x + value * a / b
+@elementwise("addcdiv", operands=3)
+def addcdiv(x: Node, a: Node, b: Node, value: Scalar = 1) -> Node:
+    return x + a * value / b
 
 
 def _rounds_down(rest: Node, divisor: Node) -> Node:
