@@ -177,6 +177,17 @@ def test_a_tensor_cannot_claim_more_than_the_file_holds():
             devfw.load(saved(model))
 
 
+def test_a_sparse_weight_is_read_unless_it_would_fill_the_memory():
+    model, tensor = product(), onnx.numpy_helper.from_array
+    del model.graph.initializer[:]
+    sparse = model.graph.sparse_initializer.add(values=tensor(np.float32([2]), "w"), indices=tensor(np.array([3])))
+    sparse.dims[:] = 32, 1
+    np.testing.assert_array_equal(devfw.load(saved(model))(X), 2 * X[:, 3:4])
+    sparse.dims[1] = 2**28
+    with pytest.raises(devfw.ProgramError, match="times its size"):
+        devfw.load(saved(model))
+
+
 def test_opsets_out_of_range_are_refused():
     for opset in (6, onnx.defs.onnx_opset_version() + 1):
         with pytest.raises(devfw.Unsupported, match=f"of opset {opset}"):

@@ -16,13 +16,14 @@ from devfw.errors import ProgramError, Unsupported
 from devfw.frontends.onnx import schemas
 from devfw.frontends.onnx.tensors import Tensors, dtype_of
 from devfw.ir.dtypes import Array
-from devfw.lowering.onnx.entry import OPERATORS
+from devfw.lowering.onnx.entry import MICROSOFT, OPERATORS
 from devfw.program import Argument, Ref, WeightRef, walk
 from devfw.program.builder import Builder
 from devfw.program.limits import MAX_CALLS, check_nesting
 
 DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)  # What a senseless file causes.
 _SHARED_ELEMENTS = 4  # Exporters write a constant anew for each use. Those up to this size become one weight.
+_OFF = (0, "", "NONE")
 
 Value: TypeAlias = Any  # An argument of a call, or `Items`.
 
@@ -276,6 +277,8 @@ def entered(use: Use, **more: Argument) -> Sequence[Ref]:
     """The call of the table's entry for the node itself, with `more` attributes."""
     operator, translator = OPERATORS[use.name], use.translator
     attributes = {key: value for key, value in use.attributes.items() if key not in operator.ignores}
+    if use.name.startswith(MICROSOFT):  # ONNX Runtime writes out the options that are off, and keeps adding more.
+        attributes = {key: value for key, value in attributes.items() if key in operator.takes or value not in _OFF}
     if unknown := sorted(attributes.keys() - operator.takes):
         raise Unsupported(f"{use.name} with the attribute {', '.join(unknown)}")
     if not all(

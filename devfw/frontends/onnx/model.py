@@ -36,7 +36,7 @@ def parsed(content: memoryview) -> onnx.ModelProto:
 
 def read(path: Path | None, content: memoryview) -> Program:
     try:
-        return _program(parsed(content), Tensors(path))
+        return _program(parsed(content), Tensors(path, len(content)))
     except DAMAGE as error:
         raise ProgramError(f"{_DAMAGED}: {error}") from error
 

@@ -84,7 +84,7 @@ def body(
         written = schema.get_context_dependent_function(
             node.SerializeToString(), [x.SerializeToString() for x in described]
         )
-    except RuntimeError as error:
+    except (RuntimeError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise ValueError(str(error)) from error
     if not written:
         raise Unsupported(f"this form of {name}")

@@ -23,6 +23,8 @@ WIDENED: dict[str, tuple[DType, int, int]] = {
     "UINT64": (INT64, 0, 2**63 - 1),
 }
 _BITS = {"UINT2": 2, "INT2": 2, "UINT4": 4, "INT4": 4, "FLOAT4E2M1": 4}
+# Tensors that are not mapped may take this many times the bytes of the files, and so many more for sparse ones.
+_MOST_GROWTH, _SPARE_BYTES = 16, 1 << 30
 
 
 def type_name(code: int) -> str:
@@ -45,27 +47,36 @@ def stored_dtype(code: int) -> DType:
 
 
 class Tensors:
-    """Decodes the tensors of the model at `path`."""
+    """Decodes the tensors of the model at `path`, which has `size` bytes."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, size: int) -> None:
         self._path = path
         self._files: dict[Path, memoryview] = {}
+        self._room = _MOST_GROWTH * size + _SPARE_BYTES
+
+    def _take_room(self, count: int) -> None:
+        """A function's constant is decoded for each call, and many tensors can name the same external bytes."""
+        self._room -= count
+        if self._room < 0:
+            raise ProgramError(f"its tensors are over the limit of {_MOST_GROWTH} times its size")
 
     def dense(self, tensor: TensorProto) -> Array:
         dtype, shape = stored_dtype(tensor.data_type), tuple(tensor.dims)
-        tensor_bytes(shape, dtype)
+        size = tensor_bytes(shape, dtype)
         try:
             array = self._external(tensor) if tensor.data_location == tensor.EXTERNAL else numpy_helper.to_array(tensor)
             if array.dtype == np.uint64 and array.max(initial=0) > WIDENED["UINT64"][2]:
                 raise Unsupported("numbers of the type uint64 from 2**63 on")
             array = array.view(UINT8) != 0 if dtype == dtypes.BOOL else array
+            is_mapped = tensor.data_location == tensor.EXTERNAL and array.dtype == dtype and array.flags.aligned
+            self._take_room(0 if is_mapped and dtype != dtypes.BOOL else size)
             return np.require(array.reshape(shape), dtype, ["ALIGNED"])
         except (TypeError, ValueError) as error:
             raise ProgramError(f"the data of the tensor {tensor.name!r} does not fit its shape: {error}") from error
 
     def sparse(self, tensor: SparseTensorProto) -> Array:
         values, places = self.dense(tensor.values), self.dense(tensor.indices)
-        tensor_bytes(tensor.dims, values.dtype)
+        self._take_room(tensor_bytes(tensor.dims, values.dtype))
         array = np.zeros(tuple(tensor.dims), values.dtype)
         array.put(places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), array.shape), values)
         return array
@@ -101,4 +112,5 @@ class Tensors:
             raise ProgramError("it lies outside the model's folder, and devfw reads nothing from there")
         if path not in self._files:
             self._files[path] = open_file(path)
+            self._room += _MOST_GROWTH * len(self._files[path])
         return self._files[path]
