@@ -259,7 +259,8 @@ def _step(batch, past, new):
 
 
 for _name, _style, _rest in [
-    ("plain", "", ""),
+    ("plain", ', qk_output=0, k_quant_type="NONE", causal=1', ""),
+    ("both-ways", ", causal=0", ""),
     ("rotary", ", do_rotary=1, softcap=3.0, local_window_size=3", ", cos, sin"),
     ("sinks", "", ", , , , , sinks"),
 ]:
@@ -325,7 +326,8 @@ _DYNAMIC = "q, t, u = DynamicQuantizeLinear(x) "
 case("integer-to-float", _DYNAMIC + "y = ms.MatMulIntegerToFloat(q, w, t, s, u, z, b)", x3, **_COLUMNS)
 case("quantized-attention", _DYNAMIC + "y = ms.QAttention<num_heads=2>(q, w, b, t, s, , u, z)", x3, **_COLUMNS)
 case("long-integer-sum", "y = MatMulInteger(x, x)", {"x": integers(u8, 200, 256, 700, 700)}, tolerance=0)
-case("long-integer-conv", "y = ConvInteger(x, x)", {"x": integers(u8, 200, 256, 2, 90, 3, 3)}, tolerance=0)
+_BRIGHT = integers(u8, 200, 256, 2, 90, 3, 3)
+case("long-integer-conv", "y = ConvInteger(x, w)", {"x": _BRIGHT}, w=_BRIGHT, tolerance=0)
 case(
     "quantized-lstm",
     "y = ms.DynamicQuantizeLSTM<hidden_size=6>(x, w, r, , , , , , s, z, s, z)",
@@ -358,3 +360,4 @@ case(
     **_STEPS,
     b=integers(i32, -999, 999, 48),
 )
+case("QLinearWhere", "c = Less(x, z) y = ms.QLinearWhere(c, x, s, z, x, t, u, t, u)", **_STEPS)

@@ -36,6 +36,24 @@ def test_no_node_test_is_wrong_or_crashes(device):
 
 
 @pytest.mark.parametrize(
+    ("fused", "plain"),
+    [
+        ("BiasAdd(x, b, x)", "p = Add(x, b) y = Add(p, x)"),
+        ("BiasSplitGelu(x, b)", "p = Add(x, b) v, g = Split<axis=-1, num_outputs=2>(p) a = Gelu(g) y = Mul(v, a)"),
+        (
+            "GroupNorm<groups=2, activation=1>(x, b, b)",
+            """p = Transpose<perm=[0,3,1,2]>(x) n = GroupNormalization<num_groups=2>(p, b, b) s = Sigmoid(n)
+            m = Mul(n, s) y = Transpose<perm=[0,2,3,1]>(m)""",
+        ),
+    ],
+)
+def test_what_onnx_runtime_runs_only_on_gpus_agrees_with_its_plain_form(fused, plain):
+    feed, bias = {"x": normal(2, 3, 5, 8)}, normal(8)
+    own = build(f"y = com.microsoft.{fused}", feed, b=bias).SerializeToString()
+    assert_agrees(build(plain, feed, opset=21, b=bias), "reference", feed, own=own)
+
+
+@pytest.mark.parametrize(
     ("node", "mean", "deviation"),
     [
         ("RandomNormalLike<mean=2.0, scale=3.0, seed=1.0>(x)", 2, 3),
@@ -80,3 +98,27 @@ def test_a_shape_stays_on_the_host_across_stages():
     feed = {"x": normal(3, 4)}
     body = "s = Shape(x) a = Reshape(x, s) i = NonZero(a) f = Cast<to=1>(i) t = ReduceSum(f) y = Expand(t, s)"
     assert assert_agrees(build(body, feed), "reference", feed).model.explain().count("read back") == 1
+
+
+@pytest.mark.against_reference
+def test_a_norm_along_an_open_length_is_fused(device):
+    body = """m = ReduceMean<axes=[2]>(x) d = Sub(x, m) p = Mul(d, d) v = ReduceMean<axes=[2]>(p) e = Add(v, eps)
+    r = Sqrt(e) y = Div(d, r)"""
+    feeds = [{"x": normal(1, 3, length)} for length in (9, 10, 49)]
+    session = assert_agrees(build(body, feeds[0], opset=11, eps=np.float32(1e-5)), device, *feeds)
+    assert "runs 1 op: 1 norm" in session.model.explain()
+
+
+def test_the_angle_of_a_negative_first_bin_is_pi_as_in_torch():
+    feed = {"x": -np.ones((1, 20, 1), np.float32)}
+    model = build("s = STFT(x, hop, , n) y = Greater(s, zero)", feed, hop=5, n=20, zero=np.float32(0))
+    (is_positive,) = InferenceSession(model.SerializeToString(), device="reference").run(None, feed)
+    assert is_positive[0, 0, 0].tolist() == [False, True]
+
+
+def test_attention_as_torch_exports_it_is_fused_and_a_blind_row_gives_zeros():
+    body = """k = Transpose<perm=[0,1,3,2]>(x) p = MatMul(x, k) m = Where(shown, zero, lowest) s = Add(p, m)
+    w = Softmax(s) blind = IsNaN(w) safe = Where(blind, zero, w) y = MatMul(safe, x)"""
+    feed = {"x": normal(1, 2, 4, 8), "shown": np.tri(4, k=-1, dtype=bool)}
+    model = build(body, feed, zero=np.float32([0]), lowest=np.float32([-np.inf]))
+    assert "1 attention" in assert_agrees(model, "reference", feed).model.explain()

@@ -250,7 +250,7 @@ def _written(past: Node | None, new: Node, start: Node, length: int) -> Node:
     return ops.where(offset < 0, past, ops.where(offset < new.shape[2], fresh, 0))
 
 
-@onnx(MICROSOFT + "GroupQueryAttention")
+@onnx(MICROSOFT + "GroupQueryAttention", ignores=("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"))
 def group_query_attention(
     query: Node,
     key: Node | None,
@@ -274,6 +274,7 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
+    causal: int = 1,
 ) -> list[Node]:
     if key is None or value is None:
         counts = num_heads, kv_num_heads, kv_num_heads
@@ -287,7 +288,7 @@ def group_query_attention(
         cos, sin = (ops.gather(part, places if place_ids is None else place_ids, 0) for part in (cos, sin))
         q, k = (_rotated(x, cos, sin, rotary_interleaved) for x in (q, k))
     caches = k, v = _written(past_key, k, start, length), _written(past_value, v, start, length)
-    limit, keys = places + 1, k.shape[2]
+    limit, keys = (places if causal else along(flatten(last_places), 0, 2)) + 1, k.shape[2]
     window = _hiding(iota(keys) >= _rows(limit - local_window_size), q) if local_window_size > 0 else None
     if score_bias is not None:
         score_bias = ops.pad(score_bias, [(0, 0)] * 3 + [(0, keys - score_bias.shape[3])])

@@ -102,11 +102,10 @@ def _hardmax(x: Node, axis: int) -> Node:
 
 
 def _log_softmax(x: Node, axis: int) -> Node:
-    """In float64 this keeps the digits of a logarithm near 0, which adding the largest term's 1 would lose."""
-    if x.dtype != dtypes.FLOAT64 or not x.size:
-        return ops.softmax(x, axis, log=True)
-    shifted = x - ops.reduce(x, "max", [axis], keep=True)
-    return shifted - log1p(_sum(exp(shifted) - _hardmax(x, axis), [axis]))
+    """ONNX asks for the digits of a logarithm near 0, which the fused op loses by adding the largest term's 1."""
+    wide = ops.widen(x)
+    shifted = wide - _extreme("max", wide, [axis])
+    return ops.cast(shifted - log1p(_sum(exp(shifted) - _hardmax(wide, axis), [axis])), x.dtype) if x.size else x
 
 
 softmax = onnx("Softmax")(functools.partial(_on_rows, ops.softmax))
