@@ -52,8 +52,9 @@ def description_of(program: Program, name: str) -> Description:
     except pydantic.ValidationError as error:
         raise ProgramError(f"{name} is damaged: its description is wrong. {error.errors()[0]['msg']}") from error
     method = program.methods[METHOD]
-    states = max(len(method.inputs) - 3, 0)
-    is_whole = len(method.inputs) >= 2 and len(method.results) == len(method.outputs) == 1 + states
+    states = method.inputs[3:]
+    is_whole = len(method.inputs) >= 2 and len(method.results) == len(method.outputs) == 1 + len(states)
+    is_whole &= all(spec.shape and all(isinstance(size, int) for size in spec.shape[1:]) for spec in states)
     if not is_whole or method.outputs[0].shape[1:] != (description.vocabulary,):
         raise ProgramError(f"{name} is damaged: its method does not have the inputs and outputs of a language model")
     return description

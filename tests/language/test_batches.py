@@ -70,10 +70,8 @@ def test_texts_come_and_go_in_any_order(model, module):
     assert_any_order_is_right(model, module, 30, 300)
 
 
-@pytest.mark.parametrize(
-    "architecture",
-    ["lfm2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "gpt_oss", "granitemoehybrid"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["lfm2", "gpt2", "gpt_oss", "granitemoehybrid"])
 def test_so_do_those_of_other_kinds_of_model(architecture):
     module = tiny_model(architecture)
     with devfw.LanguageModel(module, device="reference", context=90, slots=3) as model:
@@ -123,7 +121,7 @@ def test_threads_get_their_own_samples(model):
         assert list(pool.map(sample, range(12))) == list(map(sample, range(12)))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+@pytest.mark.parametrize("architecture", ["llama", pytest.param("lfm2", marks=pytest.mark.slow)])
 def test_a_second_turn_reads_only_its_new_tokens(architecture, calls):
     tokenizer, letters = tiny_tokenizer(), dict.fromkeys(tiny_tokenizer()("abcdefgh").input_ids, 50)
     tokenizer.chat_template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"

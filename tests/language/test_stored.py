@@ -59,6 +59,7 @@ def shelf(tmp_path, monkeypatch):
     return tmp_path / "cache" / "models"
 
 
+@pytest.mark.slow
 def test_a_file_and_a_folder_seen_before_need_neither_torch_nor_transformers(module, folder, file):
     tokenizer = tiny_tokenizer()
     wanted = tokenizer.decode(greedy(module, tokenizer("<user>Hi<assistant>").input_ids, 6), skip_special_tokens=True)
@@ -77,9 +78,8 @@ def test_one_file_serves_any_context_and_any_packing(module, file):
         first_tokens(file, context=301)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "weights"), [("mixtral", "int4"), pytest.param("gpt2", None, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "weights"), [("mixtral", "int4"), ("gpt2", None)])
 def test_weights_are_read_one_by_one_as_transformers_would_read_them(architecture, weights, tmp_path, monkeypatch):
     module = tiny_model(architecture, num_hidden_layers=1).bfloat16()
     save(module, tmp_path)
@@ -95,6 +95,7 @@ def test_weights_are_read_one_by_one_as_transformers_would_read_them(architectur
         assert (found[name].dtype, found[name].tobytes()) == (wanted[name].dtype, wanted[name].tobytes()), name
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_another_kind_is_left_to_transformers(module, tmp_path):
     module.config.save_pretrained(tmp_path)
     torch.save(module.state_dict(), tmp_path / "pytorch_model.bin")
@@ -116,6 +117,7 @@ def test_the_cache_follows_its_source_and_mends_itself(module, shelf, tmp_path):
     assert devfw.Program.read(entry).methods
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["0", "1kB", "unwritable"])
 def test_a_model_runs_where_the_cache_has_no_room(size, module, folder, shelf, monkeypatch):
     if size == "unwritable":

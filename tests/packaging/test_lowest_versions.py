@@ -2,10 +2,16 @@
 
 import json
 import os
+import re
+import subprocess
 import sys
 
 import pytest
 
+from devfw.language.source import Source
+from tests.language.test_server import chat, client_at
+from tests.language.test_stored import save
+from tests.language.tiny import tiny_model
 from tests.packaging.test_install import ROOT, borrow_packages, output_of
 
 pytestmark = pytest.mark.slow
@@ -54,3 +60,17 @@ def test_the_extras_work_on_their_lowest_versions(tmp_path):
     counting = ("--prompt", "1, 2, 3, 4, 5, 6,", "--max-new-tokens", "4", "--temperature", "0")
     assert "7, 8" in output_of(programs / "devfw", "generate", "distilbert/distilgpt2", *counting, cwd=tmp_path)
     assert "analog clock" in output_of(programs / "python", ROOT / "examples" / "classify.py", cwd=tmp_path)
+
+
+def test_the_server_works_on_its_lowest_versions_alone(tmp_path):
+    programs = install_lowest(tmp_path / "venv", "--extra", "serve")
+    folder = save(tiny_model(num_hidden_layers=1), tmp_path / "model")
+    Source(folder).conversion().write(tmp_path / "tiny.dfw")
+    command = [programs / "devfw", "serve", tmp_path / "tiny.dfw", "--port", "0", "--device", "cpu"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": ""}) as process:
+        try:
+            with client_at(re.search(r"http://\S+", process.stderr.readline())[0]) as client:
+                *_, last = chat(client, max_tokens=3, stop=["a", "b"], stream=True, logit_bias={9: 100})
+                assert last.choices[0].finish_reason == "length"
+        finally:
+            process.kill()
