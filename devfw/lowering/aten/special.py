@@ -129,7 +129,7 @@ def _polygamma(order: int, x: Node) -> Node:
     for _ in range(order):
         derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
     angle = math.pi * x if order == 1 else _half_turns(x)  # torch's trigamma rounds so, which shows near the poles.
-    poles = math.pi * _polynomial(cos(angle) / sin(angle), derivative.coef.tolist())
+    poles = math.pi * _polynomial(cos(angle) / sin(angle), derivative.coef.astype(float).tolist())
     size = zeta * float(math.factorial(order))
     value = ops.where(x < 0, -size - poles, size if order % 2 else -size)
     return (
