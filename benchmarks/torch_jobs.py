@@ -107,6 +107,7 @@ def whisper(beams: int = 1) -> Start:
 def t5(beams: int = 1) -> Start:
     """t5-small on 16 to 128 tokens, for 32 tokens."""
     model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0))
+    model.shared.weight.data *= 0.02  # With larger embeddings, random weights only ever repeat the last token.
 
     def prompt(request: int) -> torch.Tensor:
         return torch.randint(2, 32_000, (1, random.Random(request).randint(16, 128)), generator=_seeded(request))

@@ -89,11 +89,12 @@ def upload(array: Array, target: devfw.Target, store: devfw.Store) -> devfw.Devi
 def memory(target: devfw.Target, store: devfw.Store, release: bool) -> int:
     from devfw_vulkan.context import Context
     from devfw_vulkan.queued import Line
+    from devfw_vulkan.tensors import local_bytes
 
     device = Context.of(target).device
     if release:
         Line.of(store).release(target.device, device, store)
-    return device.allocated_bytes
+    return local_bytes(device)[0]
 
 
 @devfw.hookimpl

@@ -12,11 +12,13 @@ from typing import TypeVar
 from devfw import Device, DeviceTensor, OutOfMemory, Store
 from devfw.ir.dtypes import Array, DType
 from devfw_vulkan.context import refuse_if_forked
+from devfw_vulkan.driver.api import vk
 from devfw_vulkan.driver.device import LogicalDevice
-from devfw_vulkan.driver.memory import ALIGNMENT, Memory, Region, allocate
+from devfw_vulkan.driver.memory import ALIGNMENT, Allocation, Memory, Region, allocate
 from devfw_vulkan.driver.transfer import Courier, download
 
-_SLAB_BYTES = 4 << 20
+_FIRST_SLAB_BYTES, _SLAB_BYTES = 256 << 10, 4 << 20
+_ROOMY = 0.75  # In a fuller heap nothing stays cached, since what does not fit goes to the host's slower one.
 _CALLS_KEPT = 32  # A growing tensor, such as a cache of keys, leaves blocks of sizes that it will not want again.
 
 Shape = tuple[int, ...]
@@ -66,6 +68,7 @@ class Pool:
         self.name, self.device = name, device
         self.free: defaultdict[int, list[Region]] = defaultdict(list)  # By size. Any thread may add to a list.
         self.calls = 0
+        self._slabs: defaultdict[int, dict[Allocation, int]] = defaultdict(dict)  # By size, with their blocks' number.
         self._last_wanted: dict[int, int] = {}  # The number of calls at which each size was last taken.
 
     @staticmethod
@@ -80,7 +83,8 @@ class Pool:
         size = _block_size(math.prod(shape) * dtype.itemsize)
         self._last_wanted[size], free = self.calls, self.free[size]
         if not free:
-            self.release(unwanted_for=_CALLS_KEPT)
+            used, total = local_bytes(self.device)
+            self.release(unwanted_for=_CALLS_KEPT if used + size < _ROOMY * total else 0)
             free += self.with_room(functools.partial(self._allocate, size))
         return VulkanTensor(self.name, self.device, free.pop(), shape, dtype, self)
 
@@ -90,7 +94,12 @@ class Pool:
         return tensor
 
     def _allocate(self, size: int) -> list[Region]:
-        return allocate(self.device, [size] * _blocks_a_slab(size), Memory.DEVICE, max(size, _SLAB_BYTES))
+        """A size's slabs double, so that one which few tensors have wastes little."""
+        slabs = self._slabs[size]
+        count = max(1, min(max(sum(slabs.values()), _FIRST_SLAB_BYTES // size), _SLAB_BYTES // size))
+        blocks = allocate(self.device, [size] * count, Memory.DEVICE, count * size)
+        slabs[blocks[0].allocation] = count
+        return blocks
 
     def with_room(self, allocating: Callable[[], T]) -> T:
         with contextlib.suppress(OutOfMemory):
@@ -103,9 +112,15 @@ class Pool:
         for size, free in list(self.free.items()):
             if free and self.calls - self._last_wanted[size] >= unwanted_for:
                 blocks = [free.pop() for _ in range(len(free))]
-                counts = Counter(block.allocation for block in blocks)
-                free += [block for block in blocks if counts[block.allocation] < _blocks_a_slab(size)]
+                slabs = self._slabs[size]
+                for slab, count in Counter(block.allocation for block in blocks).items():
+                    if count == slabs[slab]:
+                        del slabs[slab]
+                free += [block for block in blocks if block.allocation in slabs]
 
 
-def _blocks_a_slab(size: int) -> int:
-    return max(1, min(256, _SLAB_BYTES // size))
+def local_bytes(device: LogicalDevice) -> tuple[int, int]:
+    """How much of the device's own memory this process has taken, and how much there is."""
+    heaps = device.physical.memory.memoryHeaps
+    local = [at for at in device.heap_bytes if heaps[at].flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
+    return sum(device.heap_bytes[at] for at in local), sum(heaps[at].size for at in local)
