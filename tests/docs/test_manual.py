@@ -1,7 +1,7 @@
 """The manual's examples run, and its links lead somewhere.
 
 A page's blocks run in order in a scratch folder. A comment on the line before a block changes that: `file: PATH` adds
-the block to that file, and `not run: WHY` passes over it.
+the block to that file, `alone` gives it a process of its own, and `not run: WHY` passes over it.
 """
 
 import logging
@@ -46,7 +46,7 @@ def shell(python, tmp_path, monkeypatch, install):
 
 @each_page
 @pytest.mark.filterwarnings("error:a graph runs in eager PyTorch")
-def test_examples_run(page, shell, monkeypatch, caplog, request):
+def test_examples_run(page, shell, python, monkeypatch, caplog, request):
     monkeypatch.setattr(registry, "_registered", {})
     caplog.set_level(logging.WARNING, "devfw")  # So that a level which an example sets is undone.
     namespace = {}
@@ -58,6 +58,9 @@ def test_examples_run(page, shell, monkeypatch, caplog, request):
                 file.write(text)
         elif note.startswith("not run: "):
             continue
+        elif note == "alone":
+            request.getfixturevalue("vulkan")
+            python(text)
         elif language == "python":
             exec(compile(text, page.name, "exec"), namespace)
         elif language == "sh":

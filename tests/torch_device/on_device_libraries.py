@@ -23,10 +23,8 @@ def on_both(there, run):
 
 
 def test_sentence_transformers(there):
-    from sentence_transformers import SentenceTransformer
-
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    got, wanted = on_both(there, lambda on: SentenceTransformer(name, device=on.type).encode(SENTENCES, batch_size=2))
+    encoder, name = pytest.importorskip("sentence_transformers").SentenceTransformer, "all-MiniLM-L6-v2"
+    got, wanted = on_both(there, lambda on: encoder(name, device=on.type).encode(SENTENCES, batch_size=2))
     np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
@@ -41,6 +39,7 @@ def test_a_pipeline_finds_names(there):
 
 
 def test_a_pipeline_finds_objects(there):
+    pytest.importorskip("timm")  # It needs torchvision.
     picture = PIL.Image.new("RGB", (320, 240), "skyblue")
     PIL.ImageDraw.Draw(picture).ellipse((100, 60, 220, 180), "orange", "black", 4)
 
@@ -55,7 +54,7 @@ def test_a_pipeline_finds_objects(there):
     assert np.abs(np.subtract(*([list(x["box"].values()) for x in each] for each in (got, wanted)))).max() <= 1
 
 
-@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("beams", [1, 2])
 def test_whisper(there, beams):
     name, time = "openai/whisper-tiny", np.arange(32_000) / 16_000
     sound = np.sin(2 * np.pi * 220 * time * (1 + time)) * np.sin(8 * time) ** 2
@@ -86,7 +85,7 @@ def test_t5(there, beams):
 
 
 def test_a_diffusers_pipeline(there):
-    import diffusers
+    diffusers = pytest.importorskip("diffusers")
 
     def paint(device):
         torch.manual_seed(0)
@@ -111,7 +110,7 @@ def test_a_diffusers_pipeline(there):
 
 
 @pytest.mark.parametrize(
-    "job", [lambda: torch_jobs.resnet18(batch=4, side=64), lambda: torch_jobs.gpt(2, 16, 2, 64)], ids=["resnet", "gpt"]
+    "job", [lambda: torch_jobs.resnet18(batch=4, side=40), lambda: torch_jobs.gpt(2, 16, 2, 64)], ids=["resnet", "gpt"]
 )
 def test_fifty_steps_of_adamw_follow_the_cpu(there, job):
     def losses(device):

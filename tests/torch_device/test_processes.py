@@ -1,10 +1,12 @@
 """Opening a device, and the suites that need one open."""
 
+import re
 from pathlib import Path
 
 import pytest
 
 HERE = Path(__file__).parent
+EXAMPLES = HERE.parents[1] / "examples"
 TWO_DEVICES = """
 import devfw, devfw_reference, torch, types
 
@@ -86,3 +88,41 @@ assert (moved.device.index, moved.tolist()) == (0, [2, 2])
 with pytest.raises(RuntimeError, match="same device"):
     moved + x
 """)
+
+
+@pytest.mark.slow
+def test_the_tutorials_plugin_encodes_sentences(python, tmp_path, monkeypatch):
+    pytest.importorskip("sentence_transformers")
+    page = (HERE.parents[1] / "docs" / "backends.md").read_text("utf-8")
+    parts = re.findall(r"file: devfw-mine/devfw_mine.py -->\n```python\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "devfw_mine.py").write_text("\n".join(parts))
+    monkeypatch.chdir(tmp_path)
+    python("""
+        import devfw, devfw_mine, numpy as np, pytest
+        from sentence_transformers import SentenceTransformer
+
+        products, multiply = [], devfw_mine.KERNELS["matmul"]
+        devfw_mine.KERNELS["matmul"] = lambda *operands: products.append(1) or multiply(*operands)
+        devfw.register_backend("mine", devfw_mine)
+        devfw.torch_device("mine")
+        texts = ["Hello.", "The quick brown fox jumps over the lazy dog."]
+        with pytest.warns(devfw.FallbackWarning, match="mine has no kernel"):
+            got = SentenceTransformer("all-MiniLM-L6-v2", device="mine").encode(texts)
+        wanted = SentenceTransformer("all-MiniLM-L6-v2", device="cpu").encode(texts)
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+        assert len(products) >= 6 * 6
+    """)
+
+
+@pytest.mark.slow
+def test_the_example_fine_tunes_a_classifier(vulkan, python):
+    printed = python(EXAMPLES / "finetune.py", "--device", vulkan).stdout
+    assert printed.splitlines()[-1] == f"16 of 16 unseen sentences are right, on {vulkan}"
+
+
+@pytest.mark.slow
+def test_the_example_transcribes_speech(vulkan, python):
+    """eSpeak NG speaks the recording."""
+    pytest.importorskip("soxr")
+    printed = python(EXAMPLES / "transcribe.py", HERE / "speech.ogg", "--device", vulkan).stdout
+    assert "weather" in printed.lower()
