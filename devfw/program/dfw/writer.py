@@ -80,7 +80,7 @@ def write_one_by_one(outline: Program, name: Path, fill: Callable[[Keep], Progra
 
 def _checked_path(name: Path) -> pathlib.Path:
     path = path_of(name)
-    if path.suffix.lower() in (".pte", ".ptd", ".pt2"):
+    if path.suffix.lower() in (".pte", ".ptd", ".pt2", ".onnx"):
         raise Error(f"cannot write {path}: devfw saves only its own format, so name the file .dfw")
     return path
 
