@@ -145,11 +145,13 @@ def through_aot_autograd(
         return aot_autograd(fw_compiler=compiler, decompositions=others)(graph, examples)  # type: ignore[no-any-return]
 
 
-def with_backward(graph: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[..., Any]) -> Any:
+def with_backward(
+    graph: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[..., Any]
+) -> Callable[..., Any]:
     """Hand `compiler` the graphs of the forward and of the backward pass, which may write to their inputs."""
     from torch._dynamo.backends.common import aot_autograd
 
-    return aot_autograd(fw_compiler=compiler, keep_inference_input_mutations=True)(graph, examples)
+    return aot_autograd(fw_compiler=compiler, keep_inference_input_mutations=True)(graph, examples)  # type: ignore[no-any-return]
 
 
 def steady_inputs() -> set[int]:

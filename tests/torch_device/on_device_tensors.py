@@ -293,3 +293,20 @@ def test_sizes_and_numbers_that_vary_make_few_plans(there, plans, device):
         x = torch.randn(2, 5 + step * (device != "reference"), 6)
         same(use(x.to(there), moved, step), use(x, weight, step))
     assert len(plans) <= 4
+
+
+def test_an_encoder_with_padding(there):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 4), torch.tensor([[False, False, True], [False] * 3])
+    with torch.no_grad():
+        wanted = encoder(x, src_key_padding_mask=padding)
+        same(encoder.to(there)(x.to(there), src_key_padding_mask=padding.to(there)), wanted)
+
+
+def test_storages_and_the_accelerator(there, module):
+    storage = torch.arange(3.0).untyped_storage().to(device=there)
+    x = torch.empty(0, device=there).set_(storage)
+    assert storage.to(device="cpu").tolist() == torch.arange(3.0).untyped_storage().tolist()
+    assert (x + 1).tolist() == [1, 2, 3]
+    torch.accelerator.synchronize()
+    assert torch.accelerator.memory_allocated() == module.memory_allocated() > 0

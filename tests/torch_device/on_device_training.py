@@ -108,3 +108,13 @@ def test_memory_is_flat_over_2000_steps(there, module, device):
     allocated, reserved, objects = zip(*readings, strict=True)
     assert len(set(allocated)) == len(set(reserved)) == 1
     assert objects[-1] < objects[0] + 500
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(there, kind):
+    layer, x = kind(3, 4), torch.randn(3, 2, 3)
+    moved = copy.deepcopy(layer).to(there)
+    got, wanted = moved(x.to(there))[0], layer(x)[0]
+    (got.square().sum().cpu() + wanted.square().sum()).backward()
+    assert_close(got.cpu(), wanted)
+    assert_close(moved.weight_hh_l0.grad.cpu(), layer.weight_hh_l0.grad)

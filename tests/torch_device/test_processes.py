@@ -25,7 +25,7 @@ def test_tensors_training_and_compiling(device, python, monkeypatch, request):
     if device.startswith("cuda"):
         pytest.skip("torch has that device itself")
     slow = ["--slow"] if request.config.getoption("--slow") else []
-    suites = [HERE / f"on_device_{name}.py" for name in ("tensors", "views", "training", "compiled")]
+    suites = [HERE / f"on_device_{name}.py" for name in ("tensors", "views", "training", "gradients", "compiled")]
     run_suites(python, monkeypatch, device, *suites, *slow)
 
 

@@ -103,7 +103,7 @@ class RecordedGraph:
         ]
 
     def _fixed(self, value: Any) -> Value:
-        return draws.next_key(self._queue) if isinstance(value, draws.Key) else value  # type: ignore[no-any-return]
+        return draws.next_key(self._queue) if isinstance(value, draws.Key) else value
 
 
 def _output(tensor: torch.Tensor, numbers: dict[Storage, int]) -> _Output:

@@ -1,4 +1,4 @@
-"""Ops that torch would take apart above the device, and that are cheaper to record whole. Batch norm, which lies."""
+"""Ops that the device takes at another grain than torch would give them: whole where that is cheaper, or in parts."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -52,8 +52,26 @@ def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, is_tra
     return private.aten("_native_batch_norm_legit_no_training")(x, weight, bias, mean, variance, *rates)
 
 
+def _gates(inputs: Any, hidden: Any, input_bias: Any, hidden_bias: Any) -> tuple[Any, Any]:
+    return (inputs, hidden) if input_bias is None else (inputs + input_bias, hidden + hidden_bias)
+
+
+def _lstm_cell(inputs: Any, hidden: Any, cell: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    entering, kept, candidate, shown = torch.add(*_gates(inputs, hidden, input_bias, hidden_bias)).chunk(4, 1)
+    cell = kept.sigmoid() * cell + entering.sigmoid() * candidate.tanh()
+    return shown.sigmoid() * cell.tanh(), cell, None
+
+
+def _gru_cell(inputs: Any, hidden: Any, state: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    ours, theirs = (gates.chunk(3, 1) for gates in _gates(inputs, hidden, input_bias, hidden_bias))
+    reset, kept = (ours[0] + theirs[0]).sigmoid(), (ours[1] + theirs[1]).sigmoid()
+    return torch.lerp((ours[2] + reset * theirs[2]).tanh(), state, kept), None
+
+
+# torch expects a fused kernel of every device but the CPU. Autograd follows the ops of these.
+_CELLS = {private.aten("_thnn_fused_lstm_cell"): _lstm_cell, private.aten("_thnn_fused_gru_cell"): _gru_cell}
 KERNELS: dict[Any, Kernel] = {op: Recorder(op, str(op)) for op in _WHOLE}
-KERNELS |= {_ATTENTION: _attention, aten.native_batch_norm.default: _batch_norm}
+KERNELS |= {_ATTENTION: _attention, aten.native_batch_norm.default: _batch_norm} | _CELLS
 
 
 def _whole_unless_watched(whole: Kernel, in_parts: Kernel, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -66,3 +84,5 @@ def above_autograd() -> Iterator[tuple[Any, Kernel]]:
     for op in _WHOLE:
         yield op, functools.partial(_whole_unless_watched, KERNELS[op], functools.partial(private.in_parts, op))
     yield _ATTENTION, functools.partial(_whole_unless_watched, _attention, _attention_in_parts)
+    for op, cell in _CELLS.items():
+        yield op, functools.partial(_whole_unless_watched, cell, cell)

@@ -14,6 +14,7 @@ from devfw.pytorch.device.recorder import Recorder
 from devfw.pytorch.device.storage import Layout, Storage, is_ours, on_host, queue_of, row_major
 from devfw.pytorch.device.transfers import is_plain, storage_of, to_device, to_host
 from devfw.pytorch.values import numpy_type
+from devfw.runtime.tensors import from_torch
 
 aten = torch.ops.aten
 Ints = Sequence[int]
@@ -84,7 +85,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
         storage = storage_of(target)
         layout = storage.value.layout
         if layout.is_that_of(target) and not (target.is_conj() or target.is_neg()):
-            data = transfers.from_torch(source.to(target.dtype).expand(target.shape))
+            data = from_torch(source.to(target.dtype).expand(target.shape))
             storage.value = layout.queue.copy_of(layout, data)
         elif is_plain(target):
             _record_copy(target, to_device(source.to(target.dtype), layout.queue))
@@ -160,7 +161,7 @@ def _set(x: torch.Tensor, storage: Storage, offset: int, shape: Ints, strides: I
         raise RuntimeError(f"the sizes {list(shape)} reach beyond a storage of {storage.nbytes()} bytes")
     private.set_storage(x, storage, offset, shape, strides)
     layout = storage.value.layout
-    if layout.dtype != x.dtype and not layout.nbytes % x.itemsize:  # As after `torch.load`.
+    if layout.dtype == torch.uint8 != x.dtype and not layout.nbytes % x.itemsize:  # As after `torch.load`.
         whole = torch.empty(0, dtype=x.dtype, device="cpu").set_(on_host(storage.value).untyped_storage())
         fills = whole.nbytes == x.nbytes and Layout.like(layout.queue, x).is_that_of(x)
         storage.value = transfers.value_from(whole.as_strided(shape, strides) if fills else whole, layout.queue)

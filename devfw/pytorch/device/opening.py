@@ -19,6 +19,9 @@ from devfw.pytorch.device.storage import is_ours, queues
 from devfw.runtime.placement import Request
 
 _OF_TORCH = ("cpu", "cuda")
+# `torch.accelerator` would look for these in C++.
+_OF_ACCELERATORS = """synchronize empty_cache memory_stats memory_allocated max_memory_allocated memory_reserved
+    max_memory_reserved reset_peak_memory_stats""".split()  # noqa: SIM905
 _BEFORE_TORCHS_OWN = 5  # The priority of a way to load storages.
 
 _libraries: list[torch.library.Library] = []  # Kernels last for as long as these do.
@@ -40,7 +43,8 @@ def open_device(name: Any, strict: bool | None, options: Mapping[str, Any] | Non
         if index not in queues:
             site = dataclasses.replace(placement.site, store=store.Store(is_queued=True))
             queues[index] = Queue(dataclasses.replace(placement, site=site), torch.device(kind, index))
-        queues[index].set_strict(placement.strict)
+        if strict is not None or placement.strict:
+            queues[index].set_strict(placement.strict)
         return queues[index].device
 
 
@@ -54,13 +58,17 @@ def _take_slot(kind: str) -> None:
         raise DeviceError(
             f"torch cannot call a device {kind!r}. Register the backend under a name of letters that `torch` lacks."
         )
-    private.take_the_slot(kind, DeviceModule(kind))
-    _libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("aten", "_"))
-    kernels.register(*_libraries)
-    autocast.register(*_libraries, kind)
-    private.complete_shape_rules(_libraries[0])
-    private.move_parameters_in_place(_libraries[0], is_ours)
-    private.pin_by_copying(_libraries[0])
+    private.take_the_slot(kind, module := DeviceModule(kind))
+    for name in _OF_ACCELERATORS:
+        setattr(torch.accelerator, name, getattr(module, name))
+    torch.backends.mha.set_fastpath_enabled(False)  # It wants nested tensors, and fused kernels for whole layers.
+    named, anything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _libraries.extend((named, anything))
+    kernels.register(named, anything)
+    autocast.register(named, anything, kind)
+    private.complete_shape_rules(named)
+    private.move_parameters_in_place(named, is_ours)
+    private.pin_by_copying(named)
     private.print_from_the_host(lambda tensor: transfers.to_host(tensor) if is_ours(tensor.device) else tensor)
     transfers.serve_storages()
     torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda storage: None, transfers.restored)

@@ -14,7 +14,7 @@ import torch
 from devfw.errors import Error, InputError, OutOfMemory
 from devfw.ir.dtypes import Array
 from devfw.lowering.pairs import PART_TYPES, as_pairs
-from devfw.program import Ref, walk
+from devfw.program import Block, Ref, walk
 from devfw.pytorch.device.replay import Replays
 from devfw.pytorch.device.tape import Form, Step, Tape, Usage, Value
 from devfw.runtime.pairs import from_graph
@@ -194,7 +194,7 @@ class Queue:
 
     def _unless_spoiled(self, step: Step) -> list[Step]:
         spoiled = [at for at, value in enumerate(step.operands) if isinstance(value.data, Error)]
-        read = set(walk.references(walk.Block(step.form.calls, step.form.results))) if spoiled else set()
+        read = set(walk.references(Block(step.form.calls, step.form.results))) if spoiled else set()
         errors = [step.operands[at].data for at in spoiled if Ref(at) in read]
         return self._skip(step, errors[0]) if errors else [step]
 

@@ -93,7 +93,7 @@ class Recorder:
                 if type(returns) is Ref:
                     return new_tensor(results[0])
                 return schemas.nested(lambda x: new_tensor(results[x.id]) if type(x) is Ref else x, returns)
-        return host.run(self._op, args, kwargs, fragment)
+        return host.run(self._op, args, kwargs, str(fragment))
 
     def _learn(self, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> Fragment | str:
         tensors = [leaf for leaf in schemas.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]

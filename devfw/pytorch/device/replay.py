@@ -9,7 +9,7 @@ from typing import Any
 
 from devfw.ir.dtypes import FLOAT64
 from devfw.lowering.folding import COMPUTED
-from devfw.program import Argument, Method, Program, Ref, Spec, Tree, walk
+from devfw.program import Argument, Block, Method, Program, Ref, Spec, Tree, walk
 from devfw.program.builder import Builder
 from devfw.pytorch.device.tape import Tape
 from devfw.runtime import fallbacks
@@ -124,9 +124,9 @@ def _method(tape: Tape, wanted: Sequence[int], source: dict[int, int]) -> tuple[
         results += [local[result] for result in form.results]
     outputs = tuple(results[position] for position in wanted)
     calls = walk.without_dead_calls(builder.calls, outputs)
-    used = sorted(ref.id for ref in walk.free(walk.Block(calls, outputs)))
-    renamed = {Ref(old): Ref(new) for new, old in enumerate(used)}
-    body = walk.substituted_block(walk.Block(calls, outputs), lambda leaf: renamed.get(leaf, leaf))  # type: ignore[call-overload]
+    used = sorted(ref.id for ref in walk.free(Block(calls, outputs)))
+    renamed: dict[Argument, Argument] = {Ref(old): Ref(new) for new, old in enumerate(used)}
+    body = walk.substituted_block(Block(calls, outputs), lambda leaf: renamed.get(leaf, leaf))
     tensors, numbers = [at for at in used if at < count], [at - count for at in used if at >= count]
     specs = [Spec("", tape.inputs[at].layout.numpy_type, tape.inputs[at].layout.shape) for at in tensors]
     specs += [Spec("", FLOAT64, (), scalar=True) for _ in numbers]

@@ -92,6 +92,12 @@ def serve_storages() -> None:
             getattr(copy, private.READ_STORAGE)(*args)
         return storage
 
+    def new(cls: type, *args: Any, plain: Any = torch.UntypedStorage.__new__, **kwargs: Any) -> Storage:
+        if (device := kwargs.get("device")) is None or not is_ours(torch.device(device)):
+            return plain(cls, *args, **kwargs)
+        return restored(plain(cls, *args), str(torch.device(device)))
+
+    torch.UntypedStorage.__new__ = staticmethod(new)
     serve("clone", lambda storage: new_storage(storage.value))
     serve("cpu", lambda storage: on_host(storage.value).untyped_storage())
     serve(private.WRITE_STORAGE, lambda storage, *args: getattr(storage.cpu(), private.WRITE_STORAGE)(*args))
