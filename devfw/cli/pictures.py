@@ -44,7 +44,7 @@ def open_picture(path: Path) -> Image | None:
     try:
         with Image.open(path, formats=formats) as picture:
             return ImageOps.exif_transpose(picture)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         return None
     except Exception as error:  # Each of Pillow's decoders has its own.
         raise InputError(f"cannot read the picture {path}: {cause(error)}") from error

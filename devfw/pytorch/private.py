@@ -358,9 +358,10 @@ def move_parameters_in_place(library: torch.library.Library, is_ours: Callable[[
     op = aten("_has_compatible_shallow_copy_type")
 
     def is_compatible(*tensors: torch.Tensor) -> bool:
-        ordinary = (x.layout == torch.strided and (x.is_cpu or is_ours(x.device)) for x in tensors)
-        is_subclass = any(torch._C._dispatch_keys(x).has(_KEYS.Python) for x in tensors)
-        return (all(ordinary) and not is_subclass) or bool(op.decompose(*tensors))
+        with torch._C.DisableTorchFunctionSubclass():  # A lazy module's parameter answers no questions.
+            is_ordinary = all(x.layout == torch.strided and (x.is_cpu or is_ours(x.device)) for x in tensors)
+            is_subclass = any(torch._C._dispatch_keys(x).has(_KEYS.Python) for x in tensors)
+            return (is_ordinary and not is_subclass) or bool(op.decompose(*tensors))
 
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl(op, is_compatible, key)

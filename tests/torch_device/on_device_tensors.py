@@ -295,6 +295,10 @@ def test_sizes_and_numbers_that_vary_make_few_plans(there, plans, device):
     assert len(plans) <= 4
 
 
+def test_a_lazy_module(there):
+    assert nn.LazyLinear(2).to(there)(torch.ones(3, device=there)).cpu().shape == (2,)
+
+
 def test_an_encoder_with_padding(there):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
     x, padding = torch.randn(2, 3, 4), torch.tensor([[False, False, True], [False] * 3])

@@ -113,7 +113,9 @@ class _Writer:
 
     def trial(self) -> list[Any] | None:
         """The results of the op's own call as nodes, or None if it needs a stage of its own."""
-        values: dict[Any, Any] = {Ref(at): pairs.placeholder(x.shape, x.numpy_type) for at, x in enumerate(self.layouts)}
+        values: dict[Any, Any] = {
+            Ref(at): pairs.placeholder(x.shape, x.numpy_type) for at, x in enumerate(self.layouts)
+        }
         values[Ref(len(self.layouts))] = ops.placeholder((KEY_WORDS,), dtypes.INT32)
         scope = Scope({}, values | {Ref(~at): number for at, number in enumerate(self.floats)})
         try:
