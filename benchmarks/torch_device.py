@@ -34,6 +34,13 @@ class Figures(NamedTuple):
     error: float
 
 
+def _compile(module: Any) -> None:
+    import torch
+
+    # Some libraries call `forward` itself, which `Module.compile` leaves as it is.
+    module.forward = torch.compile(module.forward, backend="devfw")
+
+
 def _contend(job: str, name: str, is_compiled: bool, is_reference: bool, seconds: float, pipe: Connection) -> None:
     import torch
     import transformers
@@ -47,7 +54,7 @@ def _contend(job: str, name: str, is_compiled: bool, is_reference: bool, seconds
     torch.set_num_threads(2)
     start, began = JOBS[job](), time.perf_counter()
     device = devfw.torch_device(name, strict=True)
-    serve = start(device, lambda module: module.compile(backend="devfw") if is_compiled else None)
+    serve = start(device, _compile if is_compiled else lambda module: None)
     results = [serve(0)]
     first = time.perf_counter() - began
     results += [serve(request) for request in range(1, _CHECKED_STEPS if job in TRAINING else 1)]

@@ -37,7 +37,7 @@ class Preparation(NamedTuple):
 
 def open_picture(path: Path) -> Image | None:
     """The picture the right way up, or None if the file is none."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     Image.init()
     formats = [name for name in Image.ID if name != "EPS"]  # Pillow would hand that to Ghostscript.
@@ -114,7 +114,7 @@ def as_input(picture: Image, spec: Spec, preparation: Preparation) -> tuple[Arra
     sizes = _sizes(spec, layout, preparation.size)
     mode, size = "L" if sizes["C"] == 1 else "RGB", (sizes["W"], sizes["H"])
     mean, deviation = _mean_and_deviation(preparation.normalize, sizes["C"])
-    pixels = np.atleast_3d(ImageOps.fit(_opaque(picture, mode), size, Image.Resampling.BICUBIC))
+    pixels = np.atleast_3d(np.asarray(ImageOps.fit(_opaque(picture, mode), size, Image.Resampling.BICUBIC)))
     if spec.dtype in FLOATS:
         values = (pixels / 255 - mean) / deviation
         scaling = "from 0 to 255" if preparation.normalize == "none" else f"normalized as {preparation.normalize}"

@@ -6,6 +6,8 @@ torch's compiler takes seconds to import, so each function brings in the part th
 import contextlib
 import ctypes
 import functools
+import importlib.metadata
+import inspect
 import logging
 import math
 import operator
@@ -353,15 +355,30 @@ def complete_shape_rules(library: torch.library.Library) -> None:
         library.impl(op, gradients, "Meta")
 
 
+def as_plain_tensors() -> Any:
+    """A context in which subclasses have no say. A lazy module's parameter answers no questions outside it."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def move_parameters_in_place(library: torch.library.Library, is_ours: Callable[[torch.device], bool]) -> None:
     """Allow `parameter.data = moved`. Without it `Module.to` makes new parameters, and so unties tied ones."""
     op = aten("_has_compatible_shallow_copy_type")
 
     def is_compatible(*tensors: torch.Tensor) -> bool:
-        with torch._C.DisableTorchFunctionSubclass():  # A lazy module's parameter answers no questions.
+        with as_plain_tensors():
             is_ordinary = all(x.layout == torch.strided and (x.is_cpu or is_ours(x.device)) for x in tensors)
             is_subclass = any(torch._C._dispatch_keys(x).has(_KEYS.Python) for x in tensors)
             return (is_ordinary and not is_subclass) or bool(op.decompose(*tensors))
 
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl(op, is_compatible, key)
+
+
+def admit_to_hub_kernels(kind: str) -> None:
+    """transformers asks the `kernels` package for faster layers at each `train()`, and that refuses a type of device
+    that it has not heard of. One that is admitted gets the plain layers."""
+    with contextlib.suppress(ImportError, AttributeError):
+        importlib.metadata.distribution("kernels")  # The name is too common to import on spec.
+        module: Any = inspect.getmodule(importlib.import_module("kernels").kernelize)
+        check = module._validate_device_type
+        module._validate_device_type = lambda name: name == kind or check(name)

@@ -118,3 +118,12 @@ def test_recurrent_layers(there, kind):
     (got.square().sum().cpu() + wanted.square().sum()).backward()
     assert_close(got.cpu(), wanted)
     assert_close(moved.weight_hh_l0.grad.cpu(), layer.weight_hh_l0.grad)
+
+
+def test_a_loaded_transformers_model_changes_mode(there, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    transformers.BertModel(transformers.BertConfig(vocab_size=8, **sizes)).save_pretrained(tmp_path)
+    model = transformers.AutoModel.from_pretrained(tmp_path).to(there)
+    assert model.train().training
+    assert not model.eval().training

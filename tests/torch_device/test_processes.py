@@ -124,5 +124,8 @@ def test_the_example_fine_tunes_a_classifier(vulkan, python):
 def test_the_example_transcribes_speech(vulkan, python):
     """eSpeak NG speaks the recording."""
     pytest.importorskip("soxr")
-    printed = python(EXAMPLES / "transcribe.py", HERE / "speech.ogg", "--device", vulkan).stdout
-    assert "weather" in printed.lower()
+    printed, wanted = (
+        python(EXAMPLES / "transcribe.py", HERE / "speech.ogg", "--device", name).stdout for name in (vulkan, "cpu")
+    )
+    assert printed == wanted
+    assert "fine today" in printed

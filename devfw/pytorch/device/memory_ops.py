@@ -53,7 +53,8 @@ def _to_copy(x: torch.Tensor, *, dtype: Any = None, device: Any = None, memory_f
         return _record_cast(x, dtype=dtype, memory_format=order)
     if is_ours(device):
         source = to_host(x) if is_ours(x.device) else x
-        return to_device(source.to(dtype, memory_format=order), queue_of(device))
+        with private.as_plain_tensors():
+            return to_device(source.detach().to(dtype, memory_format=order), queue_of(device))
     source = to_host(x)
     fits = source.untyped_storage().nbytes() == source.nbytes and not (source.is_conj() or source.is_neg())
     return source.to(device, dtype, copy=not fits, memory_format=order)

@@ -69,6 +69,7 @@ def _take_slot(kind: str) -> None:
     private.complete_shape_rules(named)
     private.move_parameters_in_place(named, is_ours)
     private.pin_by_copying(named)
+    private.admit_to_hub_kernels(kind)
     private.print_from_the_host(lambda tensor: transfers.to_host(tensor) if is_ours(tensor.device) else tensor)
     transfers.serve_storages()
     torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda storage: None, transfers.restored)
