@@ -36,6 +36,7 @@ class Capabilities:
     prefers_matrices: bool  # Otherwise only the tuner chooses them.
     subgroup_size: int
     integer_dots: bool  # Whether a dot product of four bytes is one instruction.
+    float_atomics: bool  # Whether scatters may add floats atomically, and so in any order.
     preserves_inf_nan: bool
     software: bool
     splits: bool  # Whether workgroups may share a tile: see shaders/lib/splits.glsl.
@@ -78,6 +79,7 @@ class Capabilities:
             prefers_matrices=bool(family.matrices),
             subgroup_size=real["cooperative_matrix_subgroup_size"],
             integer_dots=lower("supports_integer_dot_product") and attrs["accelerates_integer_dot_product"],
+            float_atomics=lower("supports_float32_atomic_add"),
             preserves_inf_nan=lower("preserves_inf_nan"),
             software=attrs["device_type"] == "software",
             # A software driver gains nothing, and before Metal 3.2 one workgroup need not see what another wrote.
@@ -92,5 +94,10 @@ class Capabilities:
         """For a second try after the driver has failed to compile a shader."""
         shared_bytes = GUARANTEED["max_shared_memory_per_block"]
         return replace(
-            self, matrix=None, integer_dots=False, threads=GUARANTEED["max_num_threads"], shared_bytes=shared_bytes
+            self,
+            matrix=None,
+            integer_dots=False,
+            float_atomics=False,
+            threads=GUARANTEED["max_num_threads"],
+            shared_bytes=shared_bytes,
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
+from dataclasses import replace
 
 from devfw import DeviceError, Target
 from devfw_vulkan.capabilities import Capabilities
@@ -55,7 +56,8 @@ def physical(target: Target) -> PhysicalDevice:
 
 @functools.lru_cache(maxsize=64)
 def capabilities(target: Target, options: Options) -> Capabilities:
-    return Capabilities.of(physical(target).attrs, target.attrs, cooperative=options.cooperative_matrix)
+    limits = Capabilities.of(physical(target).attrs, target.attrs, cooperative=options.cooperative_matrix)
+    return replace(limits, float_atomics=False) if options.deterministic else limits
 
 
 class Context:

@@ -8,7 +8,7 @@ from devfw.ir import Graph, Node, dtypes, ops
 from devfw.kit import decomposed, sum_single_columns, varies
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.kernels import attention, matvec, packed, rows
-from devfw_vulkan.scatters import sort_long_scatters
+from devfw_vulkan.scatters import parallel_scatters
 
 # One workgroup has a row, so a longer one is done in pieces: for parallelism, and because Mesa bounds loops.
 _LONG_ROW = 1 << 14
@@ -34,7 +34,7 @@ def legalize(graph: Graph, device: Capabilities, *, fuse: bool) -> Graph:
             attention.fits(node, device) if node.op == "attention" else rows.fits_in_registers(node.shape[-1], device)
         )
 
-    graph = packed.share_tied_scales(sort_long_scatters(graph))
+    graph = packed.share_tied_scales(parallel_scatters(graph, device))
     return decomposed(sum_single_columns(graph), is_too_wide).rewrite(rule)
 
 

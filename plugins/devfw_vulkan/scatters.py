@@ -7,13 +7,14 @@ many as there are tokens.
 from devfw.ir import Graph, Node, ops
 from devfw.ir.dtypes import INT32
 from devfw.kit import bucket
+from devfw_vulkan.capabilities import Capabilities
 
 _LONG_LINE = 256  # Of updates. The sort and the tree take about as long as these do in order.
 _MANY_LINES = 1 << 16  # These keep a GPU busy while each waits.
 _FAN_IN = 4
 
 
-def sort_long_scatters(graph: Graph) -> Graph:
+def parallel_scatters(graph: Graph, device: Capabilities) -> Graph:
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         node = ops.rebuild(node, inputs)
         return _by_sorting(node) if node.op == "scatter" and _is_slow_in_order(node) else node

@@ -7,7 +7,13 @@ from typing import Any
 
 from devfw_vulkan.driver import api
 from devfw_vulkan.driver.api import NULL, DeviceLost, ffi, vk
-from devfw_vulkan.driver.physical import COOPERATIVE_MATRIX, INTEGER_DOT_PRODUCT, SUBGROUP_SIZE_CONTROL, PhysicalDevice
+from devfw_vulkan.driver.physical import (
+    ATOMIC_FLOAT,
+    COOPERATIVE_MATRIX,
+    INTEGER_DOT_PRODUCT,
+    SUBGROUP_SIZE_CONTROL,
+    PhysicalDevice,
+)
 
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"  # Must be enabled wherever it is offered.
 
@@ -42,6 +48,9 @@ class LogicalDevice:
         if self.physical.attrs["supports_integer_dot_product"]:
             extensions.append(INTEGER_DOT_PRODUCT)
             features.append(vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(shaderIntegerDotProduct=True))
+        if self.physical.attrs["supports_float32_atomic_add"]:
+            extensions.append(ATOMIC_FLOAT)
+            features.append(vk.VkPhysicalDeviceShaderAtomicFloatFeaturesEXT(shaderBufferFloat32AtomicAdd=True))
         if cooperative:
             extensions += [COOPERATIVE_MATRIX, SUBGROUP_SIZE_CONTROL]
             features += [

@@ -10,6 +10,7 @@ from devfw_vulkan.driver import api
 from devfw_vulkan.driver.api import NULL, ffi, vk
 from devfw_vulkan.driver.instance import NO_DRIVER, VERSION_1_2, Instance
 
+ATOMIC_FLOAT = "VK_EXT_shader_atomic_float"
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
 INTEGER_DOT_PRODUCT = "VK_KHR_shader_integer_dot_product"
 SUBGROUP_SIZE_CONTROL = "VK_EXT_subgroup_size_control"
@@ -178,6 +179,11 @@ class PhysicalDevice:
             ),
             "supports_integer_dot_product": bool(dots.shaderIntegerDotProduct),
             "accelerates_integer_dot_product": bool(dot_speeds.integerDotProduct4x8BitPackedSignedAccelerated),
+            "supports_float32_atomic_add": bool(
+                self._features(
+                    vk.VkPhysicalDeviceShaderAtomicFloatFeaturesEXT(), ATOMIC_FLOAT
+                ).shaderBufferFloat32AtomicAdd
+            ),
             "preserves_inf_nan": bool(twelve.shaderSignedZeroInfNanPreserveFloat32),
             "cooperative_matrix_shapes": self._matrix_shapes() if matrix_subgroup_size else [],
             "cooperative_matrix_subgroup_size": matrix_subgroup_size,
