@@ -28,7 +28,7 @@ def _stored_nodes(graph: Graph, policy: Policy) -> set[Node]:
     for node in reversed(graph.nodes):
         home = homes[node]
         computes = node.op in opset.POINTWISE or node.op in _GATHERS
-        if computes and not _is_free(node) and (len(home) > 1 or _STORED in home or not policy.fusion):
+        if computes and not _is_free(node) and (len(home) > 1 or _STORED in home or policy.stores(node)):
             stored.add(node)
             home = {node}
         for position, operand in enumerate(node.inputs):

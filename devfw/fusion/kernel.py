@@ -196,6 +196,10 @@ class Policy:
     def __init__(self, *, fusion: bool = True) -> None:
         self.fusion = fusion
 
+    def stores(self, node: Node) -> bool:
+        """Whether this pointwise node ends an expression. It may then join the kernel before, apart from its reader."""
+        return not self.fusion
+
     def reads(self, anchor: Node, position: int, operand: Expr) -> bool:
         """Whether `anchor` can read this input through `operand`. If not, it gets one row-major load."""
         return False
