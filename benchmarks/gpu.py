@@ -1,9 +1,10 @@
-"""Time devfw on a GPU beside torch CUDA eager, a torch CUDA graph, ncnn Vulkan and ONNX Runtime WebGPU.
+"""Time devfw on a GPU beside torch CUDA eager, a torch CUDA graph, Inductor, ncnn Vulkan and ONNX Runtime WebGPU.
 
-    python benchmarks/gpu.py [--models NAME ...] [--skip PART ...] [--json FILE]
+    python benchmarks/gpu.py [--models small|heavy|NAME ...] [--skip PART ...] [--json FILE]
 
 Every call goes from a host array to a host array, and every output is checked. A peer that is missing or fails is
-reported as such. Contenders load side by side in processes of their own, and are then timed one at a time.
+reported as such. Contenders load side by side in processes of their own, and are then timed one at a time. The
+heavy models run in fp16, beside the CUDA graph and Inductor.
 """
 
 import argparse
@@ -23,17 +24,20 @@ from typing import Any
 import gpu_contenders as contenders
 import gpu_report
 from gpu_contenders import Subject
+from gpu_report import HEAVY
 
 import devfw
 from devfw.runtime.method import trace
 from devfw.support.timing import median_seconds
 
 MODELS = ("resnet50", "mobilenet_v3", "vit_b16", "minilm", "convnext_t")
+SETS = {"small": MODELS, "heavy": HEAVY}
 PRECISIONS = ("fp32", "fp16")
-PARTS = ("eager", "graph", "ncnn", "webgpu", "tuned", "batch32", "paced", "startup")
+PARTS = ("eager", "graph", "inductor", "ncnn", "webgpu", "tuned", "batch32", "paced", "startup")
 PEERS = {
     "eager": contenders.eager,
     "graph": contenders.cuda_graph,
+    "inductor": contenders.inductor,
     "ncnn": contenders.ncnn_vulkan,
     "webgpu": contenders.webgpu,
 }
@@ -118,7 +122,12 @@ class Entry:
             self._load_devfw(tuned=True)
         gpu_clock()
         self.row |= {"seconds": median_seconds(self.run), "clock": gpu_clock(), "error": self.subject.error(self.run())}
-        if paced and self.contender in ("devfw", "graph") and self.subject.batch == 1:
+        if (
+            paced
+            and self.contender in ("devfw", "graph")
+            and self.subject.batch == 1
+            and self.subject.name not in HEAVY
+        ):
             self.row |= {"paced_seconds": paced_seconds(self.run), "paced_clock": gpu_clock()}
 
 
@@ -158,9 +167,12 @@ def work(pipe: Any, writers: list[str], entries: list[Entry], arrays_written: An
 def teams(subject: Subject, skipped: set[str], device: str) -> Iterator[tuple[list[str], list[Entry]]]:
     """For each process, the files that it writes and the entries that it runs."""
     if subject.batch > 1:
-        skipped = skipped | {"eager", "tuned", "ncnn", "webgpu"}
+        skipped = skipped | {"eager", "inductor", "tuned", "ncnn", "webgpu"}
+    if subject.name in HEAVY:
+        skipped = skipped | {"eager", "tuned", "ncnn", "webgpu", "fp32"}
     for writers, names in (
         (["arrays", "dfw"], ("devfw", "eager", "graph", "tuned")),
+        ([], ("inductor",)),
         (["ncnn"], ("ncnn",)),
         (["onnx"], ("webgpu",)),
     ):
@@ -168,7 +180,7 @@ def teams(subject: Subject, skipped: set[str], device: str) -> Iterator[tuple[li
             Entry(subject, precision, name, device)
             for name in names
             for precision in (PRECISIONS[:1] if name == "webgpu" else PRECISIONS)
-            if name not in skipped
+            if name not in skipped and precision not in skipped
         ]
         if entries:
             yield writers, entries
@@ -224,7 +236,7 @@ def startup_seconds(subject: Subject, device: str) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--models", nargs="+", default=list(SETS))
     parser.add_argument("--skip", nargs="+", default=(), choices=PARTS)
     parser.add_argument("--device", default="vulkan:0")
     parser.add_argument("--json", type=Path, help="where to save the figures, for gpu_report.py")
@@ -234,7 +246,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(DEVFW_CACHE_DIR=folder, OMP_NUM_THREADS="2")  # What the user has tuned stays out of it.
         batches = (1,) if "batch32" in skipped else (1, 32)
-        subjects = [Subject(name, batch, Path(folder)) for batch in batches for name in options.models]
+        names = [name for given in options.models for name in SETS.get(given, [given])]
+        subjects = [
+            Subject(name, batch, Path(folder)) for batch in batches for name in names if batch == 1 or name not in HEAVY
+        ]
         for row in measure_all(subjects, skipped, options.device):
             print(json.dumps(row), file=sys.stderr, flush=True)
             results["rows"].append(row)

@@ -88,7 +88,8 @@ def _on_cuda(subject: Subject, precision: str) -> tuple[Any, list[Any], list[Any
     inputs = [host.cuda() for host in hosts]
     if precision == "fp16":
         module = module.half().to(memory_format=torch.channels_last)
-        inputs = [x.half().contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
+        inputs = [x.half() if x.is_floating_point() else x for x in inputs]
+        inputs = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
     return module, hosts, inputs
 
 
@@ -111,9 +112,22 @@ def eager(subject: Subject, precision: str) -> Run:
 
 
 def cuda_graph(subject: Subject, precision: str) -> Run:
+    return _replayed(*_on_cuda(subject, precision))
+
+
+def inductor(subject: Subject, precision: str) -> Run:
+    """`torch.compile` with frozen weights, replayed as a CUDA graph."""
     import torch
+    import torch._inductor.config
 
     module, hosts, inputs = _on_cuda(subject, precision)
+    with torch._inductor.config.patch(freezing=True):
+        return _replayed(torch.compile(module, dynamic=False), hosts, inputs)
+
+
+def _replayed(module: Any, hosts: list[Any], inputs: list[Any]) -> Run:
+    import torch
+
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.no_grad():
         side.wait_stream(torch.cuda.current_stream())

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
+HEAVY = ("vae_decoder", "unet", "whisper_encoder", "bert_base", "deeplabv3", "lstm")
 TITLES = {
     "devfw": "devfw",
     "tuned": "devfw, tuned",
     "graph": "CUDA graph",
+    "inductor": "Inductor",
     "eager": "CUDA eager",
     "ncnn": "ncnn Vulkan",
     "webgpu": "ORT WebGPU",
@@ -28,10 +30,10 @@ def is_right(row: Row) -> bool:
     return "failure" not in row and row["error"] <= tolerance
 
 
-def _cases(rows: Iterable[Row], batch: int) -> dict[tuple[str, str], dict[str, Row]]:
+def _cases(rows: Iterable[Row], batch: int, *, heavy: bool = False) -> dict[tuple[str, str], dict[str, Row]]:
     cases: dict[tuple[str, str], dict[str, Row]] = {}
     for row in rows:
-        if row["batch"] == batch:
+        if row["batch"] == batch and (row["model"] in HEAVY) == heavy:
             cases.setdefault((row["model"], row["precision"]), {})[row["contender"]] = row
     return cases
 
@@ -67,7 +69,23 @@ def _figure(row: Row | None, key: str, form: str, scale: float = 1) -> str:
     return format(row[key] * scale, form) if row and row.get(key) is not None else "-"
 
 
-def tables(results: dict[str, Any]) -> str:
+def _heavy_table(cases: dict[tuple[str, str], dict[str, Row]]) -> str:
+    names, peers = ("devfw", "graph", "inductor"), ("graph", "inductor")
+    speedups = [[_speedup(case["devfw"], [case.get(peer)]) for peer in peers] for case in cases.values()]
+    speedups.append([statistics.geometric_mean(own) if all(own) else None for own in zip(*speedups, strict=True)])
+    lines = [
+        [model, *(_time(case.get(name)) for name in names), _figure(case["devfw"], "error", ".0e")]
+        for (model, _), case in cases.items()
+    ]
+    lines.append(["geometric mean", *[""] * (len(names) + 1)])
+    return _table(
+        "Heavy models in fp16. Milliseconds, and devfw's time over the others':",
+        ["Model", *(TITLES[name] for name in names), "devfw's error", "Over graph", "Over Inductor"],
+        ([*line, *(_ratio(x and 1 / x) for x in own)] for line, own in zip(lines, speedups, strict=True)),
+    )
+
+
+def _small_tables(results: dict[str, Any]) -> list[str]:
     rows, single, large = results["rows"], _cases(results["rows"], 1), _cases(results["rows"], 32)
     times = [
         [*key, *(_time(case.get(name)) for name in TITLES), *map(_ratio, _speedups(rows, case))]
@@ -101,15 +119,24 @@ def tables(results: dict[str, Any]) -> str:
     ]
     first = ["Model", "Precision"]
     more = ["Batch 32: devfw", "CUDA graph", "Every 100 ms: devfw", "CUDA graph", "Memory, MB: devfw", "CUDA eager"]
+    return [
+        _table(
+            "Milliseconds at batch 1, and untuned devfw's speed over the others:",
+            [*first, *TITLES.values(), "Over graph", "Over eager", "Over portable"],
+            times,
+        ),
+        _table("Relative L2 error @ the GPU's clock in MHz:", [*first, *TITLES.values()], checks),
+        _table("Other conditions, in milliseconds (@ MHz):", [*first, *more], others),
+    ]
+
+
+def tables(results: dict[str, Any]) -> str:
+    rows, heavy = results["rows"], _cases(results["rows"], 1, heavy=True)
     return "\n\n".join(
         [
-            _table(
-                f"{results['device']}. Milliseconds at batch 1, and untuned devfw's speed over the others:",
-                [*first, *TITLES.values(), "Over graph", "Over eager", "Over portable"],
-                times,
-            ),
-            _table("Relative L2 error @ the GPU's clock in MHz:", [*first, *TITLES.values()], checks),
-            _table("Other conditions, in milliseconds (@ MHz):", [*first, *more], others),
+            results["device"],
+            *(_small_tables(results) if _cases(rows, 1) else []),
+            *([_heavy_table(heavy)] if heavy else []),
             *(
                 f"{name}, from process start to first result: {s['cold']:.2f} s cold, {s['warm']:.2f} s warm."
                 for name, s in results["startup"].items()
@@ -128,7 +155,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "devfw", "font.size": 9})
     cases, names = _cases(results["rows"], 1), [name for name in TITLES if name != "tuned"]
-    colours = dict(zip(names, ("#d1495b", "#30638e", "#8fb8de", "#66a182", "#b8b8aa"), strict=True))
+    colours = dict(zip(names, ("#d1495b", "#30638e", "#003d5b", "#8fb8de", "#66a182", "#b8b8aa"), strict=True))
     figure, panels = plt.subplots(1, 2, figsize=(10, 5), sharey=True, sharex=True, layout="constrained")
     for panel, precision in zip(panels, _TOLERANCE, strict=True):
         models = [model for model, own in cases if own == precision]
@@ -138,9 +165,9 @@ def chart(results: dict[str, Any], path: Path) -> None:
                 for at, model in enumerate(models)
                 if (row := cases[model, precision].get(name)) and is_right(row)
             }
-            places, times = [at + (offset - 2) * 0.17 for at in rows], [row["seconds"] * 1e3 for row in rows.values()]
+            places, times = [at + (offset - 2.5) * 0.15 for at in rows], [row["seconds"] * 1e3 for row in rows.values()]
             panel.bar_label(
-                panel.barh(places, times, 0.17, color=colours[name], label=TITLES[name]), fmt="%.2f", padding=2
+                panel.barh(places, times, 0.15, color=colours[name], label=TITLES[name]), fmt="%.2f", padding=2
             )
         panel.set(
             xscale="log",

@@ -56,6 +56,73 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
+class Picked(nn.Module):
+    """One of a model's outputs."""
+
+    def __init__(self, model: nn.Module, key: int | str) -> None:
+        super().__init__()
+        self.model, self.key = model, key
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x)[self.key]
+
+
+def _vae_decoder() -> Example:
+    """Stable Diffusion 1.5's, for a picture of 512 by 512."""
+    from diffusers import AutoencoderKL
+
+    vae = AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+    )
+    return nn.Sequential(vae.post_quant_conv, vae.decoder), (torch.randn(1, 4, 64, 64),)
+
+
+def _unet() -> Example:
+    """Stable Diffusion 1.5's."""
+    from diffusers import UNet2DConditionModel
+
+    unet = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+    return FirstOutput(unet), (torch.randn(1, 4, 64, 64), torch.tensor([500]), torch.randn(1, 77, 768))
+
+
+def _whisper_encoder() -> Example:
+    """Whisper-small's, for 30 seconds of sound."""
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    config = transformers.WhisperConfig(
+        d_model=768, encoder_layers=12, encoder_attention_heads=12, encoder_ffn_dim=3072, decoder_attention_heads=12
+    )
+    return FirstOutput(WhisperEncoder(config)), (torch.randn(1, 80, 3000),)
+
+
+def _tokens(batch: int, length: int) -> tuple[torch.Tensor, ...]:
+    return torch.randint(1000, 30000, (batch, length)), torch.ones(batch, length, dtype=torch.int64)
+
+
+def _bert_base() -> Example:
+    return FirstOutput(transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)), _tokens(8, 384)
+
+
+def _deeplab() -> Example:
+    from torchvision.models.segmentation import deeplabv3_resnet50
+
+    return Picked(deeplabv3_resnet50(weights_backbone=None), "out"), (torch.randn(1, 3, 520, 520),)
+
+
+# Each has the one input size that it is measured at.
+HEAVY: dict[str, Callable[[], Example]] = {
+    "vae_decoder": _vae_decoder,
+    "unet": _unet,
+    "whisper_encoder": _whisper_encoder,
+    "bert_base": _bert_base,
+    "deeplabv3": _deeplab,
+    "lstm": lambda: (Picked(nn.LSTM(512, 512, 2), 0), (torch.randn(200, 1, 512),)),
+}
+
+
 def _make_lifelike(module: nn.Module) -> None:
     """Default initial values hide errors: activations vanish, heads are zero, and residual branches are off."""
     for name, parameter in module.named_parameters():
@@ -75,8 +142,12 @@ def _make_lifelike(module: nn.Module) -> None:
 def build(name: str, batch: int = 1) -> Example:
     """The model in evaluation mode, and its inputs."""
     torch.manual_seed(0)
+    if name in HEAVY:
+        module, args = HEAVY[name]()
+        _make_lifelike(module.requires_grad_(False))
+        return module.eval(), args
     module = MODELS[name]().requires_grad_(False)
     _make_lifelike(module)
     if name == "minilm":
-        return module.eval(), (torch.randint(1000, 30000, (batch, 128)), torch.ones(batch, 128, dtype=torch.int64))
+        return module.eval(), _tokens(batch, 128)
     return module.eval(), (torch.randn(batch, 3, 224, 224),)
