@@ -8,12 +8,12 @@ import numpy as np
 
 from devfw.ir import Scalar
 from devfw.ir.dtypes import FLOAT64, FLOATS, INT64, DType
-from devfw.kit import Expr, always, now, places
+from devfw.kit import Buffer, Expr, Layout, Place, always, ceil_div, load, now, places
 from devfw_cpu.codegen import elementary
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.pointwise import OPS
 from devfw_cpu.codegen.values import Index, Value
-from devfw_cpu.kernels.access import Cursor, evaluate, finish
+from devfw_cpu.kernels.access import Cursor, evaluate, finish, store
 from devfw_cpu.kernels.step import Build, Span, lanes_dividing
 from devfw_cpu.memory import CACHE_LINE
 
@@ -22,6 +22,7 @@ COMBINE = {"sum": OPS["add"], "prod": OPS["mul"], "max": OPS["maximum"], "min": 
 # A row is combined in runs of this many vectors. They overlap in the processor, and a float32 sum of so few terms loses
 # little before it is added in float64.
 _RUN = 16
+_PIECE = 1 << 14  # Of a long row, so that threads can share it. Whatever their number, the result is the same.
 
 Element = Callable[[Value, Value], Value]  # Of the count and the position that `Step.vectors` gives.
 
@@ -48,11 +49,12 @@ def _neighbouring_rows(operand: Expr, rows: int, length: int) -> int:
 class Rows:
     """A walk over the operand's rows. Lanes lie along a row, or across rows where memory has those side by side."""
 
-    def __init__(self, build: Build, *, along: bool = True, cost: int = 1) -> None:
-        self._build, self.code = build, build.step()
-        source, self._operand = build.anchor.inputs[0], build.kernel.operands[0]
-        self.length, self.dtype = source.shape[-1], source.dtype
-        count = source.size // self.length
+    def __init__(self, build: Build, *, along: bool = True, cost: int = 1, partials: Buffer | None = None) -> None:
+        """The rows of `partials`, which `fold_pieces` has filled, stand in for the operand's."""
+        self._build, self.code, source = build, build.step(), build.anchor.inputs[0]
+        count, self.dtype = source.size // source.shape[-1], source.dtype
+        self._operand = load(partials) if partials else build.kernel.operands[0]
+        self.length = ceil_div(source.shape[-1], _PIECE) if partials else source.shape[-1]
         width = _neighbouring_rows(self._operand, count, self.length)
         self._shape, self._cost = (count // width, width), cost
         self._across = width > 1 or not along
@@ -64,16 +66,18 @@ class Rows:
         self._row: tuple[Index, Index] = (0, 0)
 
     @contextmanager
-    def each(self) -> Iterator[None]:
-        code, lanes = self.code, self.lanes if self._across else 1
-        blocks = self._build.blocks(self._shape, self.length * self._cost, unit=lanes)
-        outer_span, inner_span = code.divide(self._shape, blocks)
+    def each(self, pieces: int = 1) -> Iterator[Value]:
+        """Gives the number of the piece."""
+        code, lanes, grid = self.code, self.lanes if self._across else 1, (pieces, *self._shape)
+        blocks = self._build.blocks(grid, self.length // pieces * self._cost, unit=lanes)
+        piece_span, outer_span, inner_span = code.divide(grid, blocks)
         with (
+            code.loop(*piece_span if pieces > 1 else Span(0, 1)) as piece,
             code.loop(*outer_span) as outer,
             code.vectors(inner_span if self._shape[1] > 1 else Span(0, 1), self._shape[1], lanes) as (_, inner),
         ):
             self._row = (outer, inner)
-            yield
+            yield piece
 
     @contextmanager
     def elements(self, span: Span | None = None) -> Iterator[tuple[Value, Value]]:
@@ -103,13 +107,13 @@ class Rows:
     def read_twice(self) -> tuple[Element, Element]:
         return (self.read, self.read) if self._operand.plain else self.kept(self.read)
 
-    def fold(self, kind: str, element: Element, dtype: DType | None = None) -> Value:
-        """Combine `element` over the row."""
+    def fold(self, kind: str, element: Element, dtype: DType | None = None, span: Span | None = None) -> Value:
+        """Combine `element` over the row, or a `span` of it that starts at a whole run."""
         code, combine, dtype = self.code, COMBINE[kind], dtype or self.dtype
         neutral, wide = identity(kind, dtype), exact_type(kind, dtype)
         run_type = wide if kind == "prod" else dtype
         total, length = code.variable(code.constant(neutral, wide, self.lanes)), code.size(self.length)
-        with code.loop(0, length, _RUN * self._step) as start:
+        with code.loop(*span or Span(0, length), _RUN * self._step) as start:
             run = code.variable(code.constant(neutral, run_type, self.lanes))
             with self.elements(Span(start, (start + _RUN * self._step).at_most(length))) as (count, position):
                 value = element(count, position)
@@ -118,6 +122,16 @@ class Rows:
                 run.value = combine(run.value, convert(value, run_type))
             total.value = combine(total.value, convert(run.value, wide))
         return convert(total.value if self._across else total.value.fold(combine), dtype)
+
+    def fold_pieces(self, kind: str) -> Buffer:
+        """Combine each piece of each row apart."""
+        code, pieces = self.code, ceil_div(self.length, _PIECE)
+        partials = self._build.workspace(self.dtype, math.prod(self._shape) * pieces)
+        with self.each(pieces) as piece:
+            span = Span(piece * _PIECE, (piece * _PIECE + _PIECE).at_most(code.size(self.length)))
+            at = Cursor((*self._shape, pieces), (*self._row, piece), self.lanes if self._across else 1, 1)
+            store(code, Place(partials, Layout.contiguous(partials.size)), at, self.fold(kind, self.read, span=span))
+        return partials
 
     def write(self, position: Value, result: Value) -> None:
         finish(self.code, self._build.kernel.writes, self._cursor(position), result)
@@ -129,6 +143,8 @@ class Rows:
 
 def generate_reduce(build: Build) -> None:
     rows, kind = Rows(build), build.anchor.attrs["kind"]
+    if kind in ("sum", "max", "min") and rows.length >= 4 * _PIECE:
+        rows = Rows(build, partials=rows.fold_pieces(kind))
     with rows.each():
         if kind in COMBINE:
             rows.write_one(rows.fold(kind, rows.read))
