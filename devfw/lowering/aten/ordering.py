@@ -6,13 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from devfw.ir import Node, ops
-from devfw.ir.dtypes import INT32, INT64, DType
+from devfw.ir.dtypes import FLOATS, INT32, INT64, DType
 from devfw.lowering.aten.common import along, at_least_1d, aten, axis_of, equal, exp, iota, log
 from devfw.lowering.aten.promotion import as_tensor, result_type
 from devfw.lowering.aten.reductions import accumulating
-from devfw.lowering.aten.views import flatten, squeeze
+from devfw.lowering.aten.views import flatten, squeeze, unsqueeze
+from devfw.sizes import bucket, varies
 
 Pair = tuple[Node, Node]
+
+# Where a row is shorter, or its groups would be smaller, sorting all of it is as quick as selecting.
+_LEAST_SELECTED, _LEAST_GROUP = 256, 4
 
 
 def _also_on_scalars(function: Callable[..., Pair]) -> Callable[..., Pair]:
@@ -70,13 +74,43 @@ def stable_sort(x: Node, _stable: bool | None, dim: int = -1, descending: bool =
     return sort(x, dim, descending)
 
 
+def _best_of_groups(groups: Node, largest: bool) -> Node:
+    """The element of each that sorts first. NaN is the largest, so it is the least only among its like."""
+    if largest or groups.dtype not in FLOATS:
+        return ops.reduce(groups, "max" if largest else "min", [-1])
+    groups = ops.widen(groups)
+    least = ops.reduce(ops.where(equal(groups, groups), groups, math.inf), "min", [-1])
+    return ops.where(ops.reduce(equal(groups, groups), "max", [-1]), least, math.nan)
+
+
+def _top_positions(x: Node, count: int, largest: bool) -> Node:
+    """Along the last axis. The `count` best elements lie in the `count` groups of neighbours whose best are best."""
+    size = x.shape[-1]
+    if size < _LEAST_SELECTED or size < _LEAST_GROUP**2 * count:
+        return ops.narrow(ops.argsort(x, -1, descending=largest), -1, 0, count)
+    # This leaves as many groups as elements in the chosen ones, and so the least to sort.
+    width = 1 << math.isqrt(bucket(size) // bucket(count)).bit_length() - 1
+    whole = (size - 2 if varies(size) else size) // width  # A rest of 0 or 1 would be a plan of its own.
+    groups = ops.reshape(ops.narrow(x, -1, 0, whole * width), (*x.shape[:-1], whole, width))
+    chosen = ops.cast(_top_positions(_best_of_groups(groups, largest), count, largest), INT32)
+    chosen = ops.gather_elements(chosen, ops.argsort(chosen, -1), -1)  # Ties keep their order.
+    inside = ops.reshape(unsqueeze(chosen, -1) * width + iota(width), (*x.shape[:-1], count * width))
+    rest = ops.expand(iota(size - whole * width) + whole * width, (*x.shape[:-1], size - whole * width))
+    places = ops.concat([inside, rest], -1)
+    order = ops.argsort(ops.gather_elements(x, places, -1), -1, descending=largest)
+    return ops.cast(ops.gather_elements(places, ops.narrow(order, -1, 0, count), -1), INT64)
+
+
 @aten("topk")
 @_also_on_scalars
 def topk(x: Node, count: int, dim: int = -1, largest: bool = True, *_: object) -> Pair:
     if count == 1 and largest:
         best = ops.reduce(x, "argmax", [dim], keep=True)
         return ops.gather_elements(x, best, dim), best
-    return _ranked(x, dim, 0, count, descending=largest)
+    if not count or not x.size:
+        return _ranked(x, dim, 0, count)
+    best = ops.move_axis(_top_positions(ops.move_axis(x, dim, -1), count, largest), -1, dim)
+    return ops.gather_elements(x, best, dim), best
 
 
 def _dropped(pair: Pair, dim: int, keep: bool) -> Pair:
