@@ -60,7 +60,7 @@ class Guard:
         self._weights = [x for node in watched for x in _halves(node) if isinstance(x, Constant)]
         self._is_on = self._has_bad_weight = False
         if watched:
-            total = functools.reduce(operator.add, (_sum(x) for node in watched for x in _evidence(node)))
+            total = _total([x for node in watched for x in _evidence(node)])
             added = ancestors([total], lambda node: () if node in graph.users else node.inputs)
             # A backend without sums must not be made to fall back for this one.
             self._is_on = not any(placement.site.objection(x) for x in added if x.inputs and x not in graph.users)
@@ -146,9 +146,15 @@ def _evidence(node: Node) -> list[Node]:
     return [node] if node.op == "attention" or now(sum(x.size for x in varying)) > 4 * now(node.size) else varying
 
 
+def _total(parts: Sequence[Node]) -> Node:
+    """No sum of finite halves is infinite in float32. Parts of one shape, such as a recurrent net's, share a kernel."""
+    by_shape: dict[tuple[int, ...], Node] = {}
+    for x in map(ops.widen, reversed(parts)):  # In the order of the graph.
+        by_shape[x.shape] = by_shape[x.shape] + x if x.shape in by_shape else x
+    return functools.reduce(operator.add, map(_sum, by_shape.values()))
+
+
 def _sum(x: Node) -> Node:
-    """No sum of finite halves is infinite in float32."""
-    x = ops.widen(x)
     if varies(x.size) or x.size > _SHORT_SUM:
         x = ops.reduce(x, "sum", range((x.ndim + 1) // 2, x.ndim))
     return ops.reduce(x, "sum", range(x.ndim))
