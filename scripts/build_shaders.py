@@ -12,7 +12,11 @@ OUTPUT = ROOT / "plugins" / "devfw_vulkan" / "spirv"
 MANIFEST = OUTPUT / "sources.json"
 
 # A capability cannot be specialized away, and neither can a type, so these shaders are built a second time.
-VARIANTS = {"COOPERATIVE": ("gemm", "attention"), "INTEGER": ("window", "reduce", "scan", "sort", "matvec_packed")}
+VARIANTS = {
+    "SUMMING": ("map",),
+    "COOPERATIVE": ("gemm", "attention"),
+    "INTEGER": ("window", "reduce", "scan", "sort", "matvec_packed"),
+}
 # The linker needs the names, the uncalled library functions, and hooks that have not been inlined.
 FLAGS = (
     "--target-env",

@@ -1,12 +1,14 @@
 // Pointwise expressions, copies, gathers and scatters: all of the work is in the hook.
 #version 460
 #include "lib/prelude.glsl"
+#include "lib/atomics.glsl"
 
 layout(constant_id = 2) const uint WIDTH = 1;
-// A scatter whose indices may repeat gives each invocation a whole line of updates, to apply in order.
+// A scatter whose indices may repeat is either atomic, or gives each invocation a line of updates to apply in order.
 layout(constant_id = 3) const bool IN_ORDER = false;
 
 SIZE(items)
+SIZE(first_index)
 DIVISOR(inner)
 SIZE(line_length)
 SIZE(first_step)
@@ -18,7 +20,7 @@ void main() {
     const uint item = workgroup() * THREADS + THREAD;
     if (item >= items()) return;
     if (!IN_ORDER) {
-        apply(item * WIDTH);
+        apply(first_index() + item * WIDTH);
         return;
     }
     const uint outer = divide(item, inner());

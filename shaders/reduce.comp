@@ -1,19 +1,17 @@
-// Reduces each row with a team of LANES invocations. Where it is the rows that are neighbours in memory (INTERLEAVED),
-// neighbouring invocations take neighbouring rows.
+// Reduces each row. Long rows take two launches: one IN_PIECES, and one that is not the FIRST and reads its partials.
 #version 460
 #include "lib/prelude.glsl"
 #include "lib/values.glsl"
+#include "lib/pieces.glsl"
 
-layout(constant_id = 3) const uint LANES = 1;
-layout(constant_id = 4) const bool INTERLEAVED = false;
-layout(constant_id = 5) const bool READS_QUADS = false;  // Then `row_length` counts quads.
-
-SIZE(rows)
-SIZE(row_length)
+layout(constant_id = 6) const bool FIRST = true;
+layout(constant_id = 7) const bool LAST = true;
+layout(constant_id = 8) const bool READS_QUADS = false;  // Then lengths count quads.
 
 vec4 read_quad(const uint index) { return vec4(0.0); }
 
 Value read_items(const uint index) {
+    if (!FIRST) return value_of(Quads(partials()).at[index].xy);
 #ifndef INTEGER
     if (READS_QUADS) {
         const vec4 items = read_quad(4 * index);
@@ -23,7 +21,7 @@ Value read_items(const uint index) {
     return read_item(index);
 }
 
-const uint TEAMS = THREADS / LANES, LANE_GAP = INTERLEAVED ? TEAMS : 1, FAN_IN = 8, UNROLL = 8;
+const uint FAN_IN = 8, UNROLL = 8;
 const bool POSITIONAL = KIND == ARGMAX || KIND == ARGMIN;
 
 shared Value partial[THREADS];
@@ -46,15 +44,16 @@ void take(const Value x, const uint position) {
 }
 
 void main() {
-    const uint own_lane = THREAD / LANE_GAP % LANES;
-    const uint row = workgroup() * TEAMS + (INTERLEAVED ? THREAD % TEAMS : THREAD / LANES);
-    const uint start = min(row, rows() - 1) * row_length();
+    join_team();
+    const uint start = row * row_length();
     result = identity();
-    [[dont_unroll]] for (uint first = own_lane; first < row_length(); first += UNROLL * LANES) {
+    [[dont_unroll]] for (uint first = begin + own_lane; first < end; first += UNROLL * LANES) {
         Value items[UNROLL];
-        [[unroll]] for (uint i = 0; i < UNROLL; ++i) items[i] = read_items(start + min(first + i * LANES, row_length() - 1));
-        [[unroll]] for (uint i = 0; i < UNROLL; ++i)
-            if (first + i * LANES < row_length()) take(items[i], first + i * LANES);
+        [[unroll]] for (uint i = 0; i < UNROLL; ++i) items[i] = read_items(start + min(first + i * LANES, end - 1));
+        [[unroll]] for (uint i = 0; i < UNROLL; ++i) {
+            const uint at = first + i * LANES;
+            if (at < end) take(items[i], FIRST || !POSITIONAL ? at : Quads(partials()).at[start + at].z);
+        }
     }
 
     [[unroll]] for (uint gap = 1; gap < LANES; gap *= FAN_IN) {
@@ -69,7 +68,8 @@ void main() {
         }
     }
 
-    if (own_lane != 0 || row >= rows()) return;
-    if (POSITIONAL) write_position(row, uvec2(winner, 0));
+    if (own_lane != 0 || is_spare) return;
+    if (!LAST) QuadsOut(partials()).at[row * pieces() + piece] = uvec4(bits_of(result), winner, 0);
+    else if (POSITIONAL) write_position(row, uvec2(winner, 0));
     else write_item(row, result);
 }

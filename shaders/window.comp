@@ -23,6 +23,12 @@ uvec3 coordinates(const uint position, const uvec3 sizes) {
     return uvec3(position / (sizes.y * sizes.z), position / sizes.z, position) % sizes;
 }
 
+// The next coordinates, without the divisions that would be most of a tap's work.
+uvec3 following(const uvec3 at, const uvec3 sizes) {
+    if (at.z + 1 < sizes.z) return uvec3(at.xy, at.z + 1);
+    return at.y + 1 < sizes.y ? uvec3(at.x, at.y + 1, 0) : uvec3(at.x + 1, 0, 0);
+}
+
 uint volume(const uvec3 sizes) { return sizes.x * sizes.y * sizes.z; }
 
 void main() {
@@ -35,8 +41,9 @@ void main() {
 
     Value result = identity();
     uint winner = NOWHERE;
-    for (uint tap = 0; tap < volume(window()); ++tap) {
-        const uvec3 at = corner + coordinates(tap, window()) * dilation();
+    uvec3 step = uvec3(0);
+    for (uint tap = 0; tap < volume(window()); ++tap, step = following(step, window())) {
+        const uvec3 at = corner + step * dilation();
         if (any(greaterThanEqual(at, image()))) continue;
         const uint position = (at.x * image().y + at.y) * image().z + at.z;
         const uint weights = (out_channel * volume(window()) + tap) * group_channels();

@@ -8,6 +8,8 @@
 #define LOWEST uvec2(0, 0x80000000u)
 #define HIGHEST uvec2(0xFFFFFFFFu, 0x7FFFFFFFu)
 bool is_nan(const Value a) { return false; }
+uvec2 bits_of(const Value a) { return a; }
+Value value_of(const uvec2 bits) { return bits; }
 #else
 #define Value float
 #define TYPED(op) op##_float32
@@ -16,6 +18,8 @@ bool is_nan(const Value a) { return false; }
 #define LOWEST -INFINITY
 #define HIGHEST INFINITY
 bool is_nan(const Value a) { return isnan_float32(a); }
+uvec2 bits_of(const Value a) { return uvec2(floatBitsToUint(a), 0); }
+Value value_of(const uvec2 bits) { return uintBitsToFloat(bits.x); }
 #endif
 
 const uint SUM = 0, PROD = 1, MAX = 2, MIN = 3, ARGMAX = 4, ARGMIN = 5;

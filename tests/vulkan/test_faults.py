@@ -144,7 +144,7 @@ def test_pipelines_are_cached_on_disk_and_a_damaged_cache_is_harmless(driver, mo
     [
         (layer, (256, 16)),
         (lambda x: ops.pool(x, "max", (9, 9), (1, 1), [(4, 4)] * 2, (1, 1)), (1, 32, 16, 4)),
-        (lambda x: ops.argsort(x, -1), (16, 64)),
+        (lambda x: ops.argsort(x, -1), (64, 64)),
     ],
     ids=["product", "pool", "sort"],
 )

@@ -85,7 +85,6 @@ def test_an_arena_larger_than_one_allocation_is_split():
 @pytest.mark.parametrize(
     ("function", "shape", "reason"),
     [
-        (lambda x: ops.argsort(x, -1), (8, 1000), "scratch space takes 128,000 bytes"),
         (lambda x: ops.attention(x, x, x, 0.1), (1, 1, 2000, 1024), "score matrix .* takes 16,000,000 bytes"),
     ],
 )
@@ -97,7 +96,7 @@ def test_an_op_whose_scratch_space_fits_no_allocation_is_declined(function, shap
 
 def test_no_buffer_runs_past_its_allocation():
     with pytest.raises(devfw.Unsupported, match="buffer takes"):
-        opened(graph_of(lambda x: ops.argsort(x, -1), random(8, 1000)), target(max_allocation_size=1 << 16))
+        opened(graph_of(lambda x: ops.argsort(x, -1), random(8, 1500)), target(max_allocation_size=1 << 16))
 
 
 @pytest.mark.parametrize(("driver", "is_split"), [("NVIDIA", True), ("MoltenVK", False)])

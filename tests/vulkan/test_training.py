@@ -1,11 +1,9 @@
-"""What backward passes ask of the shaders: operands that lie across a product's depth, and long scatters."""
+"""What backward passes ask of the shaders: operands that lie across a product's depth."""
 
-import numpy as np
 import pytest
 
-import devfw
 from devfw.ir import dtypes, ops
-from tests.vulkan.harness import check, graph_of, opened, random, target
+from tests.vulkan.harness import check, random, target
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
@@ -32,16 +30,3 @@ def test_the_gradient_of_a_filter_reads_images_in_place(groups, profile, dtype):
 
     arrays = random(3 * groups, 10, 7, 12, dtype=dtype), random(3, 5, 6, 20, dtype=dtype)
     assert len(check(taps, *arrays, on=target(profile))) == 1
-
-
-@pytest.mark.parametrize(("combine", "lines"), [("add", 1), ("maximum", 3)])
-def test_a_long_scatter_is_sorted(combine, lines):
-    def scatter(x, indices, updates):
-        return ops.scatter(x, ops.expand(indices, updates.shape), updates, 0, combine)
-
-    indices = np.random.default_rng(0).geometric(0.5, (700, lines))
-    assert "sort_integer" in check(scatter, random(40, 3), indices, random(700, 3))
-    indices[5] = 40
-    arrays = random(40, 3), indices, random(700, 3)
-    with opened(graph_of(scatter, *arrays)) as plan, pytest.raises(devfw.InputError):
-        plan.execute(arrays)

@@ -82,6 +82,17 @@ def _scatter(draw: Draw, dtype: DType, combine: str = "replace", axis: int = 0) 
     )
 
 
+def _scatter_long(draw: Draw, dtype: DType, combine: str, lines: int = 3) -> Node:
+    """Enough updates for a backend to apply them at once. Wide sums carry between words, and NaN wins an extreme."""
+    x, updates = draw.values((60, 3), dtype), draw.values((300, 3), dtype)
+    if dtype == INT64:
+        updates *= 2**31 - 1
+    elif dtype in FLOATS and combine in ("maximum", "minimum"):
+        x[0], updates[7], updates[8] = -np.nan, np.nan, -np.nan
+    indices = ops.expand(draw.indices((300, lines), 50), updates.shape)
+    return ops.scatter(draw.given(x, dtype), indices, draw.given(updates, dtype), 0, combine)
+
+
 def _scatter_rows(draw: Draw, dtype: DType) -> list[Node]:
     """The operand is returned too, so it must not be overwritten."""
     x = draw.input((2, 12, 7), dtype)
@@ -108,3 +119,8 @@ def cases() -> Iterator[Case]:
     for combine in ("add", "mul", "maximum", "minimum"):
         variants = {dtype.name: (dtype, combine) for dtype in (INT32, INT64, FLOAT32, FLOAT64)}
         yield from family(f"scatter-{combine}", _scatter, variants)
+    for combine in ("add", "maximum", "minimum"):
+        variants = {dtype.name: (dtype, combine) for dtype in (INT32, INT64, FLOAT32)}
+        yield from family(f"scatter-{combine}-long", _scatter_long, variants)
+    replacing = {"elements": (FLOAT32, "replace"), "rows": (dtypes.FLOAT16, "replace", 1)}
+    yield from family("scatter-long", _scatter_long, replacing, exact=True)

@@ -40,12 +40,16 @@ def _on_columns(draw: Draw, op: RowOp) -> Node:
     return op(ops.permute(draw.input((2, 49, 24)), (0, 2, 1)))
 
 
+def _on_long_columns(draw: Draw, op: RowOp) -> Node:
+    return op(ops.permute(draw.input((70_001, 5), INT32), (1, 0)))
+
+
 def _on_special(draw: Draw, op: RowOp) -> Node:
     return op(draw.given(_SPECIAL_ROWS))
 
 
-def _on_wide_integers(draw: Draw, op: RowOp) -> Node:
-    return op(draw.given(draw.random.integers(-(2**45), 2**45, (3, 41)), INT64))
+def _on_wide_integers(draw: Draw, op: RowOp, length: int = 41) -> Node:
+    return op(draw.given(draw.random.integers(-(2**45), 2**45, (3, length)), INT64))
 
 
 def _on_offset(draw: Draw, op: RowOp) -> Node:
@@ -66,6 +70,7 @@ def _row_cases(name: str, op: RowOp, types: tuple[DType, ...], *, extremes: bool
         yield Case(f"{name}-columns", _on_columns, (op,))
     if extremes and INT64 in types:
         yield Case(f"{name}-wide_integers", _on_wide_integers, (op,))
+        yield Case(f"{name}-long_columns", _on_long_columns, (op,))
 
 
 def cases() -> Iterator[Case]:
@@ -79,6 +84,7 @@ def cases() -> Iterator[Case]:
     for order in ("ascending", "descending"):
         op = partial(ops.argsort, axis=-1, descending=order == "descending")
         yield from _row_cases(f"argsort-{order}", op, _NUMBERS, extremes=order == "descending")
+    yield Case("argsort-ascending-long_wide_integers", _on_wide_integers, (partial(ops.argsort, axis=-1), 4500))
     floats = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
     yield from _row_cases("softmax", partial(ops.softmax, axis=-1), floats, extremes=True)
     yield from _row_cases("softmax-log", partial(ops.softmax, axis=-1, log=True), floats[2:], extremes=False)

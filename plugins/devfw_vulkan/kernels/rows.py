@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from devfw.ir import Node
 from devfw.ir.dtypes import FLOAT32, INT64, DType
-from devfw.kit import Kernel, always, bucket, ceil_div, now, places
+from devfw.kit import Buffer, Kernel, always, bucket, ceil_div, now, places
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
@@ -14,8 +14,9 @@ from devfw_vulkan.launch import Launch, float_bits, power_of_two, scratch
 KINDS = ("sum", "prod", "max", "min", "argmax", "argmin")  # As in shaders/lib/values.glsl.
 _MAX_LOADS = 8  # Of a row that normalize.comp holds in registers.
 _QUADS_FROM = 256  # A shorter row has too few quads for a team.
-_FIRST_RUN = 64
 SORT_ENTRY_BYTES = 16
+_PARTIAL_BYTES = 16
+_SORTED_AT_ONCE = 4  # By each invocation, in shared memory.
 
 
 class Teams(NamedTuple):
@@ -23,6 +24,14 @@ class Teams(NamedTuple):
 
     threads: int
     lanes: int
+
+
+class Pieces(NamedTuple):
+    """Of long rows, as shaders/lib/pieces.glsl has them."""
+
+    length: int
+    in_row: int
+    partials: Buffer
 
 
 def value_type(x: Node) -> DType:
@@ -37,7 +46,10 @@ def typed_launch(
     assert node is not None
     dtype = value_type(node) if node.op == "conv" else value_type(node.inputs[0])
     launch = Launch(shader if dtype == FLOAT32 else f"{shader}_integer", device, groups, threads, **constants)
-    expressions.read_scalar(launch, "read_item", kernel.operands[0], dtype)
+    if constants.get("FIRST", True):
+        expressions.read_scalar(launch, "read_item", kernel.operands[0], dtype)
+    if not constants.get("LAST", True):
+        return launch
     if node.op == "argsort" or node.attrs.get("kind", "").startswith("arg"):
         expressions.write_scalar(launch, "write_position", kernel.writes, INT64, INT64)
     else:
@@ -58,55 +70,107 @@ def _is_interleaved(kernel: Kernel) -> bool:
     return main is not None and len(main.layout.dims) > 1 and abs(main.layout.dims[-1][1]) > 1
 
 
-def reduce(kernel: Kernel, chooser: Chooser) -> list[Launch]:
-    (node, rows, length), device, interleaved = _rows(kernel), chooser.device, _is_interleaved(kernel)
-    kind, operand = node.attrs["kind"], kernel.operands[0]
-    is_plain = node.dtype == FLOAT32 and not interleaved  # Not a search for a position.
-    quads = is_plain and always(length % 4, 0) and length >= _QUADS_FROM and is_vectorized(operand)
-    length //= 4 if quads else 1
+def _pieces(rows: int, length: int, lanes: int, device: Capabilities) -> Pieces | None:
+    """Where teams are too few to fill the device, or their loops too long for Mesa."""
+    if length <= 64 * lanes:  # Not worth a second launch.
+        return None
+    loads = min(max(power_of_two(bucket(rows) * bucket(length) // (2048 * device.units)), 16), 512)
+    if length <= 2 * loads * lanes:
+        return None
+    count = ceil_div(length, loads * lanes)
+    return Pieces(loads * lanes, count, scratch(_PARTIAL_BYTES * rows * count))
+
+
+def _in_teams(
+    shader: str,
+    kernel: Kernel,
+    device: Capabilities,
+    teams: Teams,
+    length: int,
+    pieces: Pieces | None,
+    **constants: int,
+) -> Launch:
+    node, rows, _ = _rows(kernel)
+    groups = ceil_div(rows * (pieces.in_row if pieces else 1) * teams.lanes, teams.threads)
+    constants |= {"KIND": KINDS.index(node.attrs["kind"]), "LANES": teams.lanes, "IN_PIECES": pieces is not None}
+    launch = typed_launch(shader, kernel, device, groups, teams.threads, **constants)
+    launch.divisors(rows=rows)
+    launch.sizes(row_length=length)
+    if pieces:
+        launch.sizes(pieces=pieces.in_row, piece_length=pieces.length)
+        launch.addresses(partials=pieces.partials)
+    return launch
+
+
+def _reducing_teams(rows: int, length: int, device: Capabilities, *, interleaved: bool) -> Teams:
     # Eight neighbouring rows make a whole memory sector. Few lanes do where there are rows enough to fill the device.
     threads = min(device.threads, 512 if interleaved and rows < 64 * device.units else 256)
     most = threads // (1 if not interleaved else 8 if rows < 64 * device.units else 32)
-    teams = Teams(threads, min(most, power_of_two(ceil_div(length, 8))))
-    if teams.lanes * 8 < threads:
-        teams = Teams(max(128, teams.lanes * 8), teams.lanes)
-    constants = {"KIND": KINDS.index(kind), "LANES": teams.lanes, "INTERLEAVED": interleaved, "READS_QUADS": quads}
-    launch = typed_launch(
-        "reduce", kernel, device, ceil_div(rows * teams.lanes, teams.threads), teams.threads, **constants
+    lanes = min(most, power_of_two(ceil_div(bucket(length, 8), 8)))
+    return Teams(max(128, lanes * 8) if lanes * 8 < threads else threads, lanes)
+
+
+def reduce(kernel: Kernel, chooser: Chooser) -> list[Launch]:
+    (node, rows, length), device, interleaved = _rows(kernel), chooser.device, _is_interleaved(kernel)
+    is_plain = node.dtype == FLOAT32 and not interleaved  # Not a search for a position.
+    quads = is_plain and always(length % 4, 0) and length >= _QUADS_FROM and is_vectorized(kernel.operands[0])
+    length //= 4 if quads else 1
+    teams = _reducing_teams(rows, length, device, interleaved=interleaved)
+    pieces = _pieces(rows, length, teams.lanes, device)
+    first = _in_teams(
+        "reduce", kernel, device, teams, length, pieces, INTERLEAVED=interleaved, READS_QUADS=quads, LAST=not pieces
     )
-    launch.sizes(rows=rows, row_length=length)
     if quads:
-        expressions.read_quad(launch, "read_quad", operand)
-    return [launch]
+        expressions.read_quad(first, "read_quad", kernel.operands[0])
+    if pieces is None:
+        return [first]
+    teams = _reducing_teams(rows, pieces.in_row, device, interleaved=False)
+    last = _in_teams("reduce", kernel, device, teams, pieces.in_row, None, FIRST=False)
+    last.addresses(partials=pieces.partials)
+    return [first, last]
 
 
 def scan(kernel: Kernel, chooser: Chooser) -> list[Launch]:
-    (node, rows, length), threads = _rows(kernel), 128
-    lanes = 1 if length <= 16 else 16 if length <= 1024 else threads
-    groups = ceil_div(rows * lanes, threads)
-    launch = typed_launch(
-        "scan", kernel, chooser.device, groups, threads, KIND=KINDS.index(node.attrs["kind"]), LANES=lanes
-    )
-    launch.sizes(rows=rows, row_length=length)
-    return [launch]
+    (_, rows, length), device, interleaved = _rows(kernel), chooser.device, _is_interleaved(kernel)
+    if interleaved:
+        lanes = 1 if length <= 16 or rows >= 512 * device.units else 16
+    else:
+        lanes = 1 if length <= 8 else 16 if length <= 256 else 128
+    teams, pieces = Teams(128, lanes), _pieces(rows, length, lanes, device)
+    launches = [_in_teams("scan", kernel, device, teams, length, pieces, INTERLEAVED=interleaved)]
+    if pieces:
+        launches.insert(
+            0, _in_teams("reduce", kernel, device, teams, length, pieces, INTERLEAVED=interleaved, LAST=False)
+        )
+    return launches
 
 
 def sort(kernel: Kernel, chooser: Chooser) -> list[Launch]:
-    (node, _, length), threads = _rows(kernel), 128
-    runs = [_FIRST_RUN]
+    (node, rows, length), device = _rows(kernel), chooser.device
+    key_bytes = node.inputs[0].dtype.itemsize
+    room = power_of_two(device.shared_bytes // (key_bytes + 4) + 1) // 2
+    tile = min(room, min(device.threads, 512) * _SORTED_AT_ONCE)
+    runs = [tile if length > tile else power_of_two(bucket(length))]
     while runs[-1] < length:
         runs.append(2 * runs[-1])
-    entries = [scratch(SORT_ENTRY_BYTES * kernel.size) for _ in range(2)]
+    tile = max(runs[0], 128 * _SORTED_AT_ONCE)
+    entries = [(scratch(key_bytes * kernel.size), scratch(4 * kernel.size)) for _ in range(2)]
     launches = []
     for index, run in enumerate(runs):
-        constants = {"FIRST": index == 0, "LAST": run == runs[-1], "DESCENDING": node.attrs["descending"]}
-        launch = typed_launch("sort", kernel, chooser.device, ceil_div(kernel.size, threads), threads, **constants)
-        launch.sizes(items=kernel.size, row_length=length, run=run)
-        launch.rereads = kernel.size * (run.bit_length() if index else run)
+        constants: dict[str, int] = {"FIRST": index == 0, "LAST": run == runs[-1], "WIDE": key_bytes == 8}
         if index:
-            launch.addresses(source=entries[(index - 1) % 2])
+            launch = typed_launch("sort", kernel, device, ceil_div(kernel.size, 128), 128, **constants)
+            launch.addresses(old_keys=entries[(index - 1) % 2][0], old_positions=entries[(index - 1) % 2][1])
+        else:
+            constants |= {"DESCENDING": node.attrs["descending"], "ITEMS": _SORTED_AT_ONCE}
+            groups = ceil_div(rows * ceil_div(length, run), tile // run)
+            launch = typed_launch("sort", kernel, device, groups, tile // _SORTED_AT_ONCE, **constants)
+            launch.divisors(runs=ceil_div(length, run))
+        launch.sizes(rows=rows, run=run)
+        launch.divisors(row_length=length)
+        launch.rereads = kernel.size * run.bit_length() * (1 if index else run.bit_length() // 2)
         if run != runs[-1]:
-            launch.addresses(destination=entries[index % 2])
+            launch.addresses(new_keys=entries[index % 2][0], new_positions=entries[index % 2][1])
         launches.append(launch)
     return launches
 
