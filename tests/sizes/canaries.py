@@ -56,10 +56,10 @@ def _watch_vulkan(patch, watched):
     from devfw_vulkan.plan import Plan
 
     def execute(self, inputs, on_device=False, execute=Plan.execute):
-        pages = self._placement.take().device.regions
+        pages = self.placement.take().device.regions
         upload(self._device, [(page, lambda page=page: np.full(page.size, PATTERN, np.uint8)) for page in pages])
         outputs = execute(self, inputs, on_device)
-        assert_untouched(np.concatenate([download(self._device, page) for page in pages]), self._placement._arena)
+        assert_untouched(np.concatenate([download(self._device, page) for page in pages]), self.placement._arena)
         watched.append(self)
         return outputs
 
