@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,33 +36,45 @@ def eager(subject: Subject, threads: int) -> Run:
     return torch.inference_mode()(lambda: subject.module(*subject.args))
 
 
-def xnnpack(subject: Subject, threads: int) -> Run:
+def write_xnnpack(module: torch.nn.Module, args: tuple[torch.Tensor, ...], path: Path) -> None:
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    edge = to_edge_transform_and_lower(torch.export.export(module, args), partitioner=[XnnpackPartitioner()])
+    path.write_bytes(edge.to_executorch().buffer)
+
+
+def run_xnnpack(path: Path, subject: Subject, threads: int) -> Run:
     from executorch.extension.pybindings import portable_lib
 
-    def write(path: Path) -> None:
-        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-        from executorch.exir import to_edge_transform_and_lower
-
-        program = torch.export.export(subject.module, subject.args)
-        edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
-        path.write_bytes(edge.to_executorch().buffer)
-
     portable_lib._unsafe_reset_threadpool(threads)
-    module = portable_lib._load_for_executorch(str(subject.exported(".pte", write)))
+    module = portable_lib._load_for_executorch(str(path))
     return lambda: module.forward(subject.args)[0]
 
 
-def onnxruntime(subject: Subject, threads: int) -> Run:
-    import onnxruntime as ort
+def xnnpack(subject: Subject, threads: int) -> Run:
+    return run_xnnpack(subject.exported(".pte", partial(write_xnnpack, subject.module, subject.args)), subject, threads)
 
+
+def onnx_file(subject: Subject) -> Path:
     def write(path: Path) -> None:
         torch.onnx.export(subject.module, subject.args, path, external_data=False, verbose=False)
 
+    return subject.exported(".onnx", write)
+
+
+def run_onnxruntime(path: Path, subject: Subject, threads: int) -> Run:
+    import onnxruntime as ort
+
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    session = ort.InferenceSession(subject.exported(".onnx", write), options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     feed = {entry.name: array for entry, array in zip(session.get_inputs(), subject.arrays, strict=True)}
     return lambda: session.run(None, feed)[0]
+
+
+def onnxruntime(subject: Subject, threads: int) -> Run:
+    return run_onnxruntime(onnx_file(subject), subject, threads)
 
 
 def openvino(subject: Subject, threads: int) -> Run:

@@ -29,6 +29,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     fusion: bool = pydantic.Field(default=True, description="Fuse pointwise ops with their neighbours.")
     winograd: bool = pydantic.Field(default=True, description="Let 3x3 convolutions take fewer multiplications.")
     strassen: bool = pydantic.Field(default=True, description="Let large products take fewer multiplications.")
+    integers: bool = pydantic.Field(default=True, description="Multiply quantized tensors as integers.")
 
 
 class Handle:

@@ -15,7 +15,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from devfw import ConfigError, Target
-from devfw_cpu import Options, isa
+from devfw_cpu import Options, dots, isa
+from devfw_cpu.dots import Dot
 from devfw_cpu.isa import Isa
 
 _CPUS = Path("/sys/devices/system/cpu")
@@ -33,6 +34,8 @@ class Machine:
     l2_bytes: int
     winograd: bool
     strassen: bool
+    dot: Dot
+    integers: bool = True
 
     @staticmethod
     def of(target: Target, options: Options) -> "Machine":
@@ -40,9 +43,15 @@ class Machine:
         if attrs["isa"] not in isa.runnable():
             choices = ", ".join(isa.runnable())
             raise ConfigError(f"this CPU cannot run the target's isa {attrs['isa']!r}. It can run: {choices}.")
+        if attrs["dot_product"] not in dots.NAMES:
+            raise ConfigError(
+                f"there is no dot_product {attrs['dot_product']!r}. Choose from: {', '.join(dots.NAMES)}."
+            )
         l1_bytes, l2_bytes = (max(attrs[name], 4096) for name in ("l1_bytes", "l2_bytes"))
         threads = options.threads or max(attrs.get("cores") or usable_cores(), 1)
-        return Machine(isa.runnable()[attrs["isa"]], threads, l1_bytes, l2_bytes, options.winograd, options.strassen)
+        path = isa.runnable()[attrs["isa"]]
+        dot = dots.best(path, attrs["dot_product"])
+        return Machine(path, threads, l1_bytes, l2_bytes, options.winograd, options.strassen, dot, options.integers)
 
 
 def _read(path: Path) -> str:
@@ -123,7 +132,9 @@ def _name() -> str:
 
 @cache
 def _hardware() -> dict[str, object]:
-    return {"name": _name(), "device_type": "cpu", "isa": next(iter(isa.runnable())), **_caches()}
+    path = next(iter(isa.runnable().values()))
+    code = {"isa": path.name, "dot_product": dots.runnable(path)[0].name}
+    return {"name": _name(), "device_type": "cpu", **code, **_caches()}
 
 
 def describe() -> Target:

@@ -1,5 +1,6 @@
 """The instruction sets that code is generated for."""
 
+import sys
 from dataclasses import dataclass
 from functools import cache
 
@@ -19,6 +20,11 @@ class Isa:
     tile_rows: int
     tile_vectors: int
     converts_halves: bool
+
+    @property
+    def has_avx(self) -> bool:
+        """Whether code may name AVX's instructions."""
+        return self.vector_bytes > 16
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
@@ -55,10 +61,20 @@ def architecture() -> str:
 
 
 @cache
+def host_features() -> frozenset[str]:
+    """LLVM's names for the extensions of this processor."""
+    if sys.platform == "darwin" and architecture() == "aarch64":  # LLVM does not look there.
+        return frozenset({"dotprod"})
+    try:
+        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    except RuntimeError:
+        return frozenset()
+
+
+@cache
 def runnable() -> dict[str, Isa]:
     """The code paths that this machine can run, best first."""
     found = [NEON] if architecture() == "aarch64" else []
     if architecture() == "x86_64":
-        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
-        found = [isa for isa, needs in ((AVX512, _X86_V4), (AVX2, _X86_V3)) if needs <= features]
+        found = [isa for isa, needs in ((AVX512, _X86_V4), (AVX2, _X86_V3)) if needs <= host_features()]
     return {isa.name: isa for isa in (*found, GENERIC)}

@@ -14,6 +14,8 @@ from devfw_cpu import memory
 from devfw_cpu.codegen.jit import Routine
 from devfw_cpu.compiler import Compiled, CompiledStep, Compiler, CpuPolicy
 from devfw_cpu.host import Machine
+from devfw_cpu.integers.products import use_integers
+from devfw_cpu.integers.rounding import shorten_rounding
 from devfw_cpu.kernels.step import Address, Packing, Parameter
 from devfw_cpu.pool import Call, Job
 from devfw_cpu.rewrites import fold_scale
@@ -60,10 +62,12 @@ def _constants(compiler: Compiler, compiled: Compiled) -> Iterator[tuple[Constan
 
 class Plan:
     def __init__(self, graph: Graph, machine: Machine, device: Device, store: Store, *, fuse: bool) -> None:
-        schedule = kit.schedule(kit.sum_single_columns(graph), CpuPolicy(fusion=fuse))
+        graph = kit.sum_single_columns(graph)
+        graph = use_integers(graph, machine.dot) if machine.integers else graph
+        schedule = kit.schedule(graph, CpuPolicy(fusion=fuse))
         self._device, self._threads = device, machine.threads
         self._inputs, self._outputs = schedule.inputs, list(zip(schedule.outputs, graph.outputs, strict=True))
-        levels = [list(map(fold_scale, level)) for level in _state_last(schedule.levels)]
+        levels = [[shorten_rounding(fold_scale(each)) for each in level] for level in _state_last(schedule.levels)]
         self._levels = [[Compiler(kernel, machine) for kernel in level] for level in levels]
         self._arena = kit.Arena(levels, memory.CACHE_LINE)
         self._workspace = store.get(memory.Workspace, memory.Workspace)

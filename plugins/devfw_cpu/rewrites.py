@@ -7,7 +7,8 @@ from devfw.ir.dtypes import FLOAT32
 from devfw.kit import Buffer, Expr, Kernel, Layout, load, quantized, walk
 
 
-def _channel_scale(factor: Expr, anchor: Node) -> Constant | None:
+def by_channel(factor: Expr, anchor: Node) -> Constant | None:
+    """The constant that `factor` loads, if it has a float for each of the anchor's output channels."""
     channels, place = anchor.shape[-1], factor.plain
     if place is None or place.layout != Layout.of([(anchor.size // channels, 0), (channels, 1)]):
         return None
@@ -18,7 +19,7 @@ def _channel_scale(factor: Expr, anchor: Node) -> Constant | None:
 def fold_scale(kernel: Kernel) -> Kernel:
     """Move a scale for each output channel, such as a batch norm's, from a product's epilogue into its weight."""
     anchor = kernel.anchor
-    if anchor is None or anchor.op not in ("conv", "matmul"):
+    if anchor is None or anchor.op not in ("conv", "matmul") or anchor.dtype != FLOAT32:
         return kernel
     x, weight = anchor.inputs
     roots = [write.value for write in kernel.writes]
@@ -27,7 +28,7 @@ def fold_scale(kernel: Kernel) -> Kernel:
     if len(users) != 1 or users[0].op != "mul" or any(root.op == "result" for root in roots):
         return kernel
     result, factor = sorted(users[0].args, key=lambda arg: arg.op != "result")
-    scale = _channel_scale(factor, anchor)
+    scale = by_channel(factor, anchor)
     if scale is None or not isinstance(weight, Constant) or weight.dtype != FLOAT32 or quantized(weight):
         return kernel
     scaled = weight * ops.reshape(scale, (-1, *[1] * (weight.ndim - 1)) if anchor.op == "conv" else (-1,))

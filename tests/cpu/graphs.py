@@ -10,6 +10,7 @@ import devfw
 from devfw.ir import Graph, evaluate, ops
 from devfw.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, UINT8
 from devfw.store import Store
+from devfw_cpu import dots
 from devfw_cpu.host import Machine
 from devfw_cpu.plan import Plan
 
@@ -37,7 +38,8 @@ class Maker:
 
 
 def plan_for(graph, isa, threads=1, store=None, **changes):
-    settings = {"l1_bytes": 32 << 10, "l2_bytes": 512 << 10, "winograd": True, "strassen": True, **changes}
+    settings = {"l1_bytes": 32 << 10, "l2_bytes": 512 << 10, "winograd": True, "strassen": True}
+    settings |= {"dot": dots.runnable(isa)[0], **changes}
     return Plan(graph, Machine(isa, threads, **settings), devfw.device("cpu"), store or Store(), fuse=True)
 
 

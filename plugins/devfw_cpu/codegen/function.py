@@ -48,6 +48,7 @@ class Function:
 
     def __init__(self, isa: Isa, argument_types: Sequence[DType]) -> None:
         self.isa = isa
+        self.features: set[str] = set()  # Extensions beyond those of the ISA.
         self._scopes = [_Scope()]
         self._serials = itertools.count()
         self._declarations: dict[str, None] = {}
@@ -55,7 +56,9 @@ class Function:
         self.arguments = [Value(self, self.fresh_name(), dtype, 1, 0) for dtype in argument_types]
 
     def text(self) -> str:
-        head = f"define void @{ENTRY}({', '.join(map(str, self.arguments))}) nounwind {{"
+        features = ",".join(f"+{name}" for name in sorted(self.features))
+        attributes = f'nounwind "target-features"="{features}"' if features else "nounwind"
+        head = f"define void @{ENTRY}({', '.join(map(str, self.arguments))}) {attributes} {{"
         return "\n".join([*self._declarations, head, *self._slots, *self._scopes[0].lines, "ret void", "}"])
 
     def fresh_name(self) -> str:

@@ -1,10 +1,10 @@
-"""The IR's pointwise ops on values."""
+"""The IR's pointwise ops on values, and the two that `integers/rounding.py` adds."""
 
 import operator
 from collections.abc import Callable
 from functools import partial
 
-from devfw_cpu.codegen import elementary
+from devfw_cpu.codegen import elementary, integers
 from devfw_cpu.codegen.values import Value
 
 
@@ -74,6 +74,8 @@ OPS: dict[str, Callable[..., Value]] = {
     "pow": _pow,
     "shl": _shl,
     "shr": _shr,
+    "multiply_add": Value.multiply_add,
+    "nearest": integers.nearest,
 }
 
 # Cheaper forms for a float op whose second operand is a known number, by the op, or by the op and the number.

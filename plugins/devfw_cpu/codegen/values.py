@@ -153,6 +153,11 @@ class Value:
     def bits_as(self, dtype: DType) -> Value:
         return self.change("bitcast", dtype)
 
+    def view(self, dtype: DType) -> Value:
+        """The same bits, as more or fewer lanes."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.code.pure(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes, self)
+
     def splat(self, lanes: int) -> Value:
         return self if self.lanes == lanes else join([self], lanes).shuffle([0] * lanes)
 

@@ -6,20 +6,23 @@ from contextlib import ExitStack
 from functools import partial
 
 from devfw.kit import Layout
+from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels import depthwise, gemm, winograd
-from devfw_cpu.kernels.access import Cursor, digits, moved
+from devfw_cpu.kernels.access import Cursor, digits, evaluate, moved
+from devfw_cpu.kernels.integer_gemm import IntegerGemm
 from devfw_cpu.kernels.panels import Dense, Filters
 from devfw_cpu.kernels.step import Build, Span, Step
-from devfw_cpu.kernels.windows import Axis, Image, axes_of, image_of, padded_image
+from devfw_cpu.kernels.windows import Axis, Image, axes_of, image_of, padded_image, padding_value
+from devfw_cpu.memory import CACHE_LINE, round_up
 
 FEW_CHANNELS = 8  # Shorter runs than this spend their time on addresses.
 
 
 def generate_conv(build: Build) -> None:
-    if depthwise.applies(build):
+    if depthwise.is_depthwise(build.anchor.attrs, build.anchor.inputs[1].shape):
         depthwise.generate(build)
-    elif tile := winograd.tile_size(build):
+    elif not build.is_integer and (tile := winograd.tile_size(build)):
         winograd.generate(build, tile)
     else:
         _generate_indirect(build)
@@ -41,16 +44,31 @@ def _generate_indirect(build: Build) -> None:
     def in_result(group: Index, pixel: Index, column: Index, lanes: int) -> Cursor:
         return Cursor((pixels, groups, columns), (pixel, group, column), lanes)
 
+    fill = partial(_fill_table, build, image, axes, depth)
+    if build.is_integer:
+        build.step()
+        IntegerGemm(build, sizes, in_result).write(fill)
+        return
     weights = gemm.packed_weights(build, Filters(build.isa, groups)) or gemm.pack_each_run(build, sizes, in_weight)
-    fill = partial(_fill_table, image, axes, node.shape[0], depth)
     build.step()
     gemm.Gemm(build, sizes, Dense(build.isa, node.dtype, 1), weights, in_result).write(fill)
 
 
+def _run_of_padding(build: Build, code: Step, depth: int) -> Pointer:
+    if not build.is_integer:
+        return code.zeros(build.anchor.dtype, depth)
+    run = code.scratch(build.left_dtype, round_up(depth, CACHE_LINE))
+    value = convert(evaluate(code, padding_value(build, 1), Cursor((1,), (0,))), run.dtype).splat(CACHE_LINE)
+    with code.loop(0, code.size(depth), CACHE_LINE) as k:
+        (run + k).store(value)
+    return run
+
+
 def _fill_table(
-    image: Image, axes: Sequence[Axis], batch: int, depth: int, code: Step, table: Pointer, group: Value, pixels: Span
+    build: Build, image: Image, axes: Sequence[Axis], depth: int, code: Step, table: Pointer, group: Value, pixels: Span
 ) -> None:
     """Write the address under each tap of each pixel. A tap in the padding gets a run of zeros."""
+    batch = build.anchor.shape[0]
     start = code.pointer(image.place.buffer, image.place.layout.offset) + group * code.size(depth)
     steps = [(axis.outputs, axis.stride * stride) for axis, stride in zip(axes, image.strides[1:], strict=True)]
     corners = Layout.of([(batch, image.strides[0]), *steps]).dims
@@ -59,7 +77,7 @@ def _fill_table(
         with code.loop(*pixels) as pixel:
             (table + (pixel - pixels.start)).store(moved(code, start, pixel, corners).address)
         return
-    width, zeros = code.size(axes[-1].outputs), code.zeros(start.dtype, depth)
+    width, zeros = code.size(axes[-1].outputs), _run_of_padding(build, code, depth)
     with code.loop(pixels.start // width, (pixels.stop + width - 1) // width) as line, ExitStack() as loops:
         number, *outputs = digits(code, line, (batch, *(axis.outputs for axis in axes[:-1])))
         tap_numbers = [loops.enter_context(code.loop(0, axis.taps)) for axis in axes]

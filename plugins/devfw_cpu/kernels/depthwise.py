@@ -2,16 +2,20 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from devfw.ir import Constant, dtypes
+from devfw.ir import Constant, Shape, dtypes
 from devfw.ir.dtypes import Array
 from devfw.kit import always, ceil_div, varies
+from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.function import Variable
+from devfw_cpu.codegen.integers import add_short_products
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels.access import Cursor, digits, evaluate, finish
 from devfw_cpu.kernels.step import Build, Span
-from devfw_cpu.kernels.windows import Axis, axes_of, image_of, padded_image, taps_inside
+from devfw_cpu.kernels.windows import Axis, axes_of, image_of, padded_image, padding_value, taps_inside
 from devfw_cpu.memory import CACHE_LINE, Empty
 
 _MOST_PIXELS = 8
@@ -22,16 +26,17 @@ _MOST_TAPS = 32  # The last axis's taps are unrolled.
 class TapsFirst:
     """The weight as [taps][channels]."""
 
+    is_short: bool  # Whether to keep only the low 16 bits of each integer.
+
     def pack(self, constant: Constant, empty: Empty) -> Array:
         taps = dtypes.convert(constant.value, dtypes.widened(constant.dtype)).reshape(constant.shape[0], -1).T
         packed = empty(taps.shape, taps.dtype)
-        packed[...] = taps
+        packed[...] = taps & 0xFFFF if self.is_short else taps
         return packed
 
 
-def applies(build: Build) -> bool:
-    node, weight = build.anchor, build.anchor.inputs[1]
-    return bool(weight.shape[-1] == 1 and node.attrs["groups"] == node.shape[-1] and weight.shape[-2] <= _MOST_TAPS)
+def is_depthwise(attrs: Mapping[str, Any], weight: Shape) -> bool:
+    return bool(weight[-1] == 1 and attrs["groups"] == weight[0] and weight[-2] <= _MOST_TAPS)
 
 
 def _stretches(axis: Axis, pixels: int) -> list[tuple[int, int, frozenset[int]]]:
@@ -71,7 +76,11 @@ class _Depthwise:
         self._pixels = _pixels_a_tile(self._last.outputs)
         place = build.kernel.operands[1].plain
         fixed = place is not None and isinstance(node.inputs[1], Constant)
-        self._weights = self._code.packed(place.buffer, TapsFirst(), node.dtype) if place and fixed else None
+        packing = TapsFirst(build.is_integer)
+        self._weights = self._code.packed(place.buffer, packing, node.dtype) if place and fixed else None
+        zero = padding_value(build, 1)
+        is_centered = zero.op == "literal" and zero.value == 0
+        self._zero = None if is_centered else evaluate(self._code, zero, Cursor((1,), (0,)))
 
     def write(self) -> None:
         code, node, (line_count, width, channel_count) = self._code, self._build.anchor, self._grid
@@ -137,8 +146,14 @@ class _Depthwise:
             if tap not in weights:
                 weights[tap] = self._weight(number, tap, channel)
             if offset not in loaded or not shares_loads:
-                loaded[offset] = (row + offset * self._image.strides[-1]).load(self._lanes)
-            sums[pixel].value = loaded[offset].multiply_add(weights[tap], sums[pixel].value)
+                value = convert((row + offset * self._image.strides[-1]).load(self._lanes), self._build.anchor.dtype)
+                loaded[offset] = value if self._zero is None else value - self._zero
+            sums[pixel].value = self._add_product(sums[pixel].value, loaded[offset], weights[tap])
+
+    def _add_product(self, total: Value, x: Value, weight: Value) -> Value:
+        if self._build.is_integer:
+            return add_short_products(self._build.machine.dot, total, x, weight)
+        return x.multiply_add(weight, total)
 
 
 def generate(build: Build) -> None:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from devfw.ir import Constant
 from devfw.ir.dtypes import UINT8, DType
 from devfw.kit import apply, ceil_div, now, varies
+from devfw_cpu.codegen.jit import Routine
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value, concatenate
 from devfw_cpu.host import Machine
 from devfw_cpu.kernels import decoding
@@ -51,7 +52,7 @@ Locate = Callable[[Index, Index, Index, int], Cursor]  # From batch, row, column
 Weights = Callable[[Step], Pointer]
 
 
-def _even_block(size: int, most: int, unit: int = 1) -> int:
+def even_block(size: int, most: int, unit: int = 1) -> int:
     return round_up(ceil_div(size, ceil_div(size, max(most, 1))), unit)
 
 
@@ -81,16 +82,16 @@ def _block_rule(form: Format, machine: Machine, products: int) -> Callable[..., 
 @lru_cache(1024)
 def _best_blocks(sizes: Sizes, form: Format, machine: Machine, products: int) -> Blocks:
     itemsize, width, tile = form.dtype.itemsize, machine.isa.panel_width(form.dtype), machine.isa.tile_rows
-    depth = _even_block(sizes.depth, DEEPEST_BLOCK, form.group)
-    taps = _even_block(sizes.taps, DEEPEST_BLOCK // sizes.depth)
-    widest = _even_block(sizes.columns, _WIDEST_BLOCK // min(products, 2), width)
+    depth = even_block(sizes.depth, DEEPEST_BLOCK, form.group)
+    taps = even_block(sizes.taps, DEEPEST_BLOCK // sizes.depth)
+    widest = even_block(sizes.columns, _WIDEST_BLOCK // min(products, 2), width)
     inner, stays = sizes.taps * sizes.depth * products, products == 1 and _weights_stay(sizes, form.dtype, machine)
     if stays:
         # Then it is the rows and their sums that should stay in L1.
         tallest = max(4 * tile, machine.l1_bytes * 3 // 4 // ((widest + taps * depth) * itemsize))
     else:
         tallest = machine.l2_bytes * 3 // 4 // ((products * widest + taps * depth) * itemsize)
-    tallest = _even_block(sizes.rows, min(tallest, _TALLEST_BLOCK), tile)
+    tallest = even_block(sizes.rows, min(tallest, _TALLEST_BLOCK), tile)
 
     def duration(block: tuple[int, int]) -> float:
         rows, columns = block
@@ -103,7 +104,7 @@ def _best_blocks(sizes: Sizes, form: Format, machine: Machine, products: int) ->
         # Threads never run quite evenly, and the last task may start when the others end.
         return (turns + (machine.threads > 1) / 4) * task + fetch * rows * (ceil_div(turns, across) if kept else turns)
 
-    heights = {_even_block(sizes.rows, tallest // parts, tile) for parts in (1, 2, 3, 4, 6, 8)}
+    heights = {even_block(sizes.rows, tallest // parts, tile) for parts in (1, 2, 3, 4, 6, 8)}
     blocks = [(rows, columns) for rows in sorted(heights) for columns in range(width, widest + 1, width)]
     rows, columns = min(blocks, key=duration)
     return Blocks(rows, taps, depth, columns)
@@ -155,12 +156,15 @@ def write_sums(build: Build, sums: Pointer, stride: Index, block: Sequence[Span]
         finish(code, build.kernel.writes, locate(batch.start, row, column, lanes), total)
 
 
-def panel_routine(code: Step, dtype: DType, columns: int, column: Value) -> Value:
-    """The microkernel for the panel that starts at `column`. The last may need fewer vectors."""
+def panel_routine(
+    code: Step, dtype: DType, columns: int, column: Value, make: Callable[[int], Routine] | None = None
+) -> Value:
+    """The microkernel for the panel that starts at `column`. The last may need fewer vectors, which `make` is given."""
     isa, width = code.isa, code.isa.panel_width(dtype)
     last = int(ceil_div((columns - 1) % width + 1, isa.lanes(dtype)))
     others = isa.tile_vectors if columns > width else last
-    routines = [code.routine(microkernel(isa, dtype, vectors)) for vectors in (others, last)]
+    make = make or partial(microkernel, isa, dtype)
+    routines = [code.routine(make(vectors)) for vectors in (others, last)]
     return (column + width < code.size(columns)).select(*routines)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from functools import partial
 
 from devfw.ir import Constant, Node
 from devfw.ir.dtypes import FLOAT32
@@ -10,6 +11,7 @@ from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels import decoding, gemm, strassen
 from devfw_cpu.kernels.access import Cursor, evaluate, locate
 from devfw_cpu.kernels.codes import Format, format_of
+from devfw_cpu.kernels.integer_gemm import IntegerGemm
 from devfw_cpu.kernels.maps import staged
 from devfw_cpu.kernels.panels import dense_format
 from devfw_cpu.kernels.step import Build, Span, Step
@@ -27,6 +29,11 @@ def generate_matmul(build: Build) -> None:
     def in_result(batch: Index, row: Index, column: Index, lanes: int) -> Cursor:
         return Cursor((batches, sizes.rows, columns), (batch, row, column), lanes)
 
+    if build.is_integer:
+        fill = partial(_fill_table, _left_in_rows(build), sizes)
+        build.step()
+        IntegerGemm(build, sizes, in_result).write(fill)
+        return
     form = format_of(right, build.isa)
     weights = gemm.packed_weights(build, form)
     if weights is None:
@@ -34,19 +41,19 @@ def generate_matmul(build: Build) -> None:
     elif sizes.rows <= decoding.most_rows(form) and node.dtype == FLOAT32:
         _multiply_few_rows(build, sizes, form, weights, in_result)
         return
-    left = _left_in_rows(build)
-
-    def fill(code: Step, table: Pointer, batch: Value, rows: Span) -> Pointer | None:
-        with code.loop(*rows) as row:
-            (start,), _ = locate(code, left, Cursor((batches, sizes.rows, depth), (batch, row, 0)))
-            (table + (row - rows.start)).store(start.address)
-        return code.pointer(left.buffer) if left.layout.is_contiguous and batches == 1 else None
-
+    fill = partial(_fill_table, _left_in_rows(build), sizes)
     tries_strassen = isinstance(right, Constant) and strassen.applies(build, sizes, form)
     declined = strassen.Strassen(build, sizes, weights, in_result).write() if tries_strassen else None
     code = build.step()
     with code.when(declined(code)) if declined else nullcontext():
         gemm.Gemm(build, sizes, form, weights, in_result).write(fill)
+
+
+def _fill_table(left: Place, sizes: gemm.Sizes, code: Step, table: Pointer, batch: Value, rows: Span) -> Pointer | None:
+    with code.loop(*rows) as row:
+        (start,), _ = locate(code, left, Cursor((sizes.batches, sizes.rows, sizes.depth), (batch, row, 0)))
+        (table + (row - rows.start)).store(start.address)
+    return code.pointer(left.buffer) if left.layout.is_contiguous and sizes.batches == 1 else None
 
 
 def has_whole_rows(left: Node, operand: Expr) -> bool:
@@ -57,7 +64,7 @@ def has_whole_rows(left: Node, operand: Expr) -> bool:
 
 
 def _left_in_rows(build: Build) -> Place:
-    left, operand, dtype = build.anchor.inputs[0], build.kernel.operands[0], build.anchor.dtype
+    left, operand, dtype = build.anchor.inputs[0], build.kernel.operands[0], build.left_dtype
     if operand.plain and operand.plain.buffer.dtype == dtype and has_whole_rows(left, operand):
         return operand.plain
     return staged(build, operand, left.size, dtype)

@@ -70,6 +70,16 @@ class Build:
         assert self.kernel.anchor is not None
         return self.kernel.anchor
 
+    @property
+    def is_integer(self) -> bool:
+        """Whether the anchor is one of the products that `integers/products.py` describes."""
+        return "integer" in self.anchor.attrs
+
+    @property
+    def left_dtype(self) -> DType:
+        """The type in which a product reads its first input."""
+        return self.anchor.inputs[0].dtype if self.is_integer else self.anchor.dtype
+
     def step(self) -> Step:
         self.steps.append(Step(self))
         return self.steps[-1]
@@ -133,8 +143,11 @@ class Step(Function):
     def packed(self, buffer: Buffer, packing: Packing, dtype: DType) -> Pointer:
         return Pointer(self._parameter(Address(self._build.buffers.index(buffer), 0, packing), ADDRESS), dtype)
 
+    def table(self, array: Array) -> Pointer:
+        return Pointer(self._parameter(array, ADDRESS), array.dtype)
+
     def zeros(self, dtype: DType, count: int) -> Pointer:
-        return Pointer(self._parameter(np.zeros(count, dtype), ADDRESS), dtype)
+        return self.table(np.zeros(count, dtype))
 
     def routine(self, routine: Routine) -> Value:
         return self._parameter(routine, ADDRESS)

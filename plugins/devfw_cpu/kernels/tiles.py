@@ -63,16 +63,7 @@ def product_function(isa: Isa, dtype: DType, extra_addresses: int = 0) -> tuple[
 def microkernel(isa: Isa, dtype: DType, vectors: int, element_stride: int = 1) -> jit.Routine:
     """The routine for the first `vectors` vectors of a panel, and rows whose elements are `element_stride` apart."""
     code, product, _ = product_function(isa, dtype)
-    tiles, most = Tiles(code, product, vectors, element_stride), isa.tile_rows
-    first = code.variable(0)
-    with code.repeat_while(lambda: first.value < product.rows):
-        # A tile of one or two rows waits on latency, so the last two tiles share their rows evenly.
-        row, left = first.value, product.rows - first.value
-        height = (left >= 2 * most).select(most, (left > most).select((left + 1) >> 1, left))
-        for rows in range(most, 0, -1):
-            with code.when(height.equals(rows)):
-                tiles.update_sums(row, rows)
-        first.value = row + height
+    Tiles(code, product, vectors, element_stride).update_all()
     return jit.load(code)
 
 
@@ -86,10 +77,11 @@ class Tiles:
         vectors: int,
         element_stride: int = 1,
         weights: Callable[[Value, int], Value] | None = None,
+        add_products: Callable[[Value, Value, Value], Value] = lambda total, x, weights: weights.multiply_add(x, total),
     ) -> None:
         """`weights` stands in for loading the panel at a varying plus a fixed position."""
         self._code, self._product, self._vectors, self._element_stride = code, product, vectors, element_stride
-        self._dtype = product.panel.dtype
+        self._dtype, self._add_products = product.panel.dtype, add_products
         self._lanes, self._width = code.isa.lanes(self._dtype), code.isa.panel_width(self._dtype)
         self._weights = weights or (lambda start, offset: (product.panel + start + offset).load(self._lanes))
         # Spreading the prefetches over all the tiles keeps the memory busy, and never the bottleneck.
@@ -103,6 +95,18 @@ class Tiles:
         """A tile's sums, row by row."""
         zero = self._code.constant(0, self._dtype, self._lanes)
         return [self._code.variable(zero) for _ in range(rows * self._vectors)]
+
+    def update_all(self) -> None:
+        code, product, most = self._code, self._product, self._code.isa.tile_rows
+        first = code.variable(0)
+        with code.repeat_while(lambda: first.value < product.rows):
+            # A tile of one or two rows waits on latency, so the last two tiles share their rows evenly.
+            row, left = first.value, product.rows - first.value
+            height = (left >= 2 * most).select(most, (left > most).select((left + 1) >> 1, left))
+            for rows in range(most, 0, -1):
+                with code.when(height.equals(rows)):
+                    self.update_sums(row, rows)
+            first.value = row + height
 
     def update_sums(self, first: Value, rows: int) -> None:
         product, sums = self._product, self.zeros(rows)
@@ -146,4 +150,4 @@ class Tiles:
             for row, run in enumerate(runs):
                 element = (run + k * self._element_stride + ahead * self._element_stride).load()
                 for total, weight in zip(sums[row * self._vectors :], weights, strict=False):
-                    total.value = weight.multiply_add(element, total.value)
+                    total.value = self._add_products(total.value, element, weight)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from devfw.ir import Node
 from devfw.ir.dtypes import INT64
-from devfw.kit import Expr, Layout, Place, Write
+from devfw.kit import Expr, Layout, Place, Write, load
 from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.values import Index, Value
 from devfw_cpu.kernels.access import Cursor, digits, evaluate, finish
@@ -71,7 +71,7 @@ def taps_inside(code: Step, axes: Sequence[Axis], outputs: Sequence[Index]) -> I
 
 
 class Image(NamedTuple):
-    """A convolution's input, in its arithmetic type, with neighbouring channels side by side."""
+    """A convolution's input, in the type that it is read in, with neighbouring channels side by side."""
 
     place: Place
     strides: tuple[int, ...]  # Of the batch and of each spatial axis.
@@ -82,7 +82,7 @@ def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def image_of(build: Build) -> Image:
-    operand, source, dtype = build.kernel.operands[0], build.anchor.inputs[0], build.anchor.dtype
+    operand, source, dtype = build.kernel.operands[0], build.anchor.inputs[0], build.left_dtype
     place = operand.plain
     strides = place.layout.strides(source.shape) if place and place.buffer.dtype == dtype else None
     if place and strides and (strides[-1] == 1 or source.shape[-1] == 1):
@@ -90,15 +90,23 @@ def image_of(build: Build) -> Image:
     return Image(staged(build, operand, source.size, dtype), _row_major(source.shape)[:-1])
 
 
+def padding_value(build: Build, size: int) -> Expr:
+    """What a convolution finds in its padding, `size` times."""
+    if not build.is_integer:
+        return Expr("literal", build.anchor.dtype, value=0)
+    code = build.kernel.operands[2]
+    return load(code.place.buffer, Layout.of([(size, 0)], code.place.layout.offset)) if code.place else code
+
+
 def padded_image(build: Build, axes: Sequence[Axis]) -> tuple[Image, list[Axis]]:
     """A dense copy of the input with its zeros written out, and the axes that slide over that."""
-    source, dtype = build.anchor.inputs[0], build.anchor.dtype
+    source, dtype = build.anchor.inputs[0], build.left_dtype
     sizes = [max(axis.reach, axis.before + axis.inputs) for axis in axes]
     shape = (source.shape[0], *sizes, source.shape[-1])
     size = math.prod(shape)
     whole = Place(build.workspace(dtype, size), Layout.contiguous(size))
     if size > source.size:
-        write_map(build, size, [Write(whole, Expr("literal", dtype, value=0))])
+        write_map(build, size, [Write(whole, padding_value(build, size))])
     strides = _row_major(shape)
     corner = sum(axis.before * stride for axis, stride in zip(axes, strides[1:], strict=False))
     inside = Layout.of(zip(source.shape, strides, strict=True), corner)
