@@ -5,9 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from devfw.ir import Constant, Node, opset
+from devfw.ir.dtypes import FLOAT32
 from devfw.kit import Buffer, Expr, Kernel, Policy, Variants, Write, now, reader, varies
 from devfw_cpu.codegen import jit
 from devfw_cpu.host import Machine
+from devfw_cpu.integers.grids import BYTES
 from devfw_cpu.kernels import attention, conv, maps, matmul, rows, sorting, windows
 from devfw_cpu.kernels.codes import format_of
 from devfw_cpu.kernels.step import Address, Build, Parameter, Step
@@ -31,6 +33,10 @@ GENERATORS: dict[str, Callable[[Build], None]] = {
 
 
 class CpuPolicy(Policy):
+    def stores(self, node: Node) -> bool:
+        """Bytes are the least that can pass from one kernel to another."""
+        return not self.fusion or (node.op == "cast" and node.dtype in BYTES and node.inputs[0].dtype == FLOAT32)
+
     def reads(self, anchor: Node, position: int, operand: Expr) -> bool:
         """Any view will do. A prologue is taken where each element is read once."""
         if anchor.op in opset.ROW_OPS or anchor.op == "scatter":
