@@ -8,7 +8,7 @@ only integer arithmetic needs. "q8ta" marks int8 activations with one scale for 
 from typing import Any
 
 from devfw.ir import Node, ops
-from devfw.ir.dtypes import INT8, INT32, UINT8
+from devfw.ir.dtypes import FLOAT32, INT8, INT32, UINT8
 from devfw.lowering.aten.common import Ints, select
 from devfw.lowering.aten.products import linear
 from devfw.lowering.executorch import affine
@@ -30,7 +30,8 @@ def _per_channel(weight: Node, scales: Node) -> Node:
 
 
 def _floats(x: Node, scale: float, zero_point: int) -> Node:
-    return affine.dequantize(x, None, scale, zero_point)
+    """Of an activation. A constant one would be rounded otherwise if it were packed as a weight."""
+    return (ops.cast(x, FLOAT32) - affine.as_float(zero_point)) * affine.as_float(scale)
 
 
 def _integers(x: Node, scale: float, zero_point: int, activation: str = "none") -> Node:
