@@ -4,7 +4,7 @@ import math
 
 from devfw.ir import Node, dtypes, opset
 from devfw_vulkan.capabilities import Capabilities
-from devfw_vulkan.kernels import RULES, attention, gemm, rows, windows
+from devfw_vulkan.kernels import RULES, attention, gemm, windows
 
 _FUSED = opset.POINTWISE | opset.VIEWS | opset.MOVES | {"size"}
 _MAX_ELEMENTS = 2**31 - 1  # Shaders index in 32 bits.
@@ -27,8 +27,6 @@ def reason_against(node: Node, device: Capabilities) -> str | None:
             return "the shaders have no float64"
         if reason := too_large("a tensor", x.size, 0 if x.op == "expand" else x.nbytes, device):
             return reason
-    if node.op == "argsort":
-        return too_large("a sort's scratch space", node.size, rows.SORT_ENTRY_BYTES * node.size, device)
     if node.op == "attention" and not attention.fits(node, device):
         scores = math.prod(node.shape[:3]) * node.inputs[1].shape[2]
         return too_large("the score matrix of heads this wide", scores, 4 * scores, device)

@@ -19,7 +19,10 @@ def test_long_reductions(kind):
 
 
 def test_a_long_scan():
-    assert check(lambda x: ops.scan(x, "sum", 1), np.arange(2 * LONG).reshape(2, -1)).count("scan_integer") == 2
+    assert check(lambda x: ops.scan(x, "sum", 1), np.arange(2 * LONG).reshape(2, -1)) == [
+        "reduce_integer",
+        "scan_integer",
+    ]
 
 
 def test_long_softmax_and_norm():
@@ -29,7 +32,7 @@ def test_long_softmax_and_norm():
 
 
 def test_a_long_sort_is_stable():
-    check(lambda x: ops.argsort(x, 1, descending=True), np.round(random(2, 1500) * 4))
+    check(lambda x: ops.argsort(x, 1, descending=True), np.round(random(2, 5000) * 4))
 
 
 def test_a_long_scatter_applies_its_updates_in_order():

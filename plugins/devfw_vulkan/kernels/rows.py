@@ -14,7 +14,6 @@ from devfw_vulkan.launch import Launch, float_bits, power_of_two, scratch
 KINDS = ("sum", "prod", "max", "min", "argmax", "argmin")  # As in shaders/lib/values.glsl.
 _MAX_LOADS = 8  # Of a row that normalize.comp holds in registers.
 _QUADS_FROM = 256  # A shorter row has too few quads for a team.
-SORT_ENTRY_BYTES = 16
 _PARTIAL_BYTES = 16
 _SORTED_AT_ONCE = 4  # By each invocation, in shared memory.
 
