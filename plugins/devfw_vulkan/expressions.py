@@ -48,7 +48,7 @@ class Lanes:
         if expr.op == "load":
             return self._load(expr, lane)
         if expr.op == "result":
-            return self.results[lane]
+            return self.results[lane if expr.value is None else expr.value]  # See gates.py.
         if expr.op == "literal":
             return self._literal(expr)
         args = [self.value(arg, lane) for arg in expr.args]
@@ -130,8 +130,9 @@ class Lanes:
         # Every load comes before the first store, so that they all wait for memory together.
         values = [[self.value(write.value, lane) for lane in range(self._width)] for write in writes]
         for ((buffer, layout), _), lanes in zip(writes, values, strict=True):
-            count = 1 if self.is_quad(buffer, layout, 0, None, 0) else self._width
-            self.store(buffer, [self.offset(layout, lane) for lane in range(count)], lanes)
+            kept = lanes[:1] if layout.is_uniform(self._width) else lanes
+            count = 1 if self.is_quad(buffer, layout, 0, None, 0) else len(kept)
+            self.store(buffer, [self.offset(layout, lane) for lane in range(count)], kept)
 
 
 def _finish(hook: Hook, value: Value, dtype: DType) -> None:

@@ -9,10 +9,12 @@ from devfw.ir import Graph
 from devfw.kit import Kernel, Schedule
 from devfw_vulkan import kernels
 from devfw_vulkan.choices import Chooser
+from devfw_vulkan.gates import fuse_gates
 from devfw_vulkan.launch import Launch
 from devfw_vulkan.linker import Shader
 from devfw_vulkan.policy import ShaderPolicy
 from devfw_vulkan.rewrites import legalize
+from devfw_vulkan.stacks import overlap_layers
 
 
 class Step(NamedTuple):
@@ -36,7 +38,8 @@ class Step(NamedTuple):
 
 
 def schedule(graph: Graph, chooser: Chooser, *, fuse: bool) -> Schedule:
-    return kit.schedule(legalize(graph, chooser.device, fuse=fuse), ShaderPolicy(fusion=fuse))
+    scheduled = kit.schedule(legalize(overlap_layers(graph), chooser.device, fuse=fuse), ShaderPolicy(fusion=fuse))
+    return fuse_gates(scheduled) if fuse else scheduled
 
 
 def steps_of(kernel: Kernel, chooser: Chooser) -> list[Step]:
