@@ -74,7 +74,8 @@ def scatter(
     """A copy of `x` with `updates` put where `gather_elements` would read. Expand the indices to move whole rows.
 
     `combine` is replace, add, mul, maximum or minimum. Updates of one element apply in order, unless `unique` promises
-    that there are none, which lets them all run at once. A node that combines has an arithmetic type.
+    that there are none, which lets them all run at once. A node that combines has an arithmetic type, and a backend may
+    combine in any order.
     """
     axis = _indexed_axis("scatter", x, indices, axis, aligned=True)
     require((updates.shape, updates.dtype) == (indices.shape, x.dtype), "scatter", "the updates do not fit", x, updates)
