@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from devfw_vulkan.context import Context, refuse_if_forked
 from devfw_vulkan.driver.commands import COPY, HOST, SHADER, Commands, Stream, either
 from devfw_vulkan.driver.memory import Region
 from devfw_vulkan.driver.transfer import upload
+from devfw_vulkan.outputs import LEAST_BYTES, Outputs
 from devfw_vulkan.placement import Placement, Working
 from devfw_vulkan.recording import Dispatch, Recorder
 from devfw_vulkan.steps import Step, steps_of
@@ -50,6 +51,7 @@ class Plan:
         self._arrangements: dict[tuple[Choice, ...], tuple[list[list[Dispatch]], dict[Kernel, list[int]]]] = {}
         self.placement = Placement(self._device, chooser.device, job.scheduled, job.store)
         self.pool = Pool.of(job.name, self._device, job.store)
+        self._room = Outputs.of(self._device, job.store)
         self._serials: object = None  # Of the memory that the commands and the host's views are for.
         with contextlib.ExitStack() as self._closing:
             self._closing.callback(self._release)
@@ -103,7 +105,13 @@ class Plan:
         self._outputs = [
             self._host_side(*pair, memory) for pair in zip(job.graph.outputs, job.scheduled.outputs, strict=True)
         ]
+        self._large = {
+            position: (buffer, own)
+            for position, (buffer, own) in enumerate(zip(job.scheduled.outputs, self._outputs, strict=True))
+            if isinstance(own, np.ndarray) and own.nbytes >= LEAST_BYTES
+        }
         self.stream.reset()
+        self._delivery = self.stream.commands().end() if self._large else None
         self._bare: list[Commands] = []
         first = self._head(self.stream.commands(), self._staged(placement.inputs, memory))
         self._batches = self.recorder.record(self.stream, first)
@@ -121,8 +129,21 @@ class Plan:
         return [] if place.is_direct else [(place.boxed(x, memory), place.region(x, memory)) for x in inputs]
 
     def _read_back(self, memory: Working) -> Copies:
-        place = self.placement
-        return [(place.region(buffer, memory), place.boxed(buffer, memory)) for buffer in place.outputs]
+        place, large = self.placement, {buffer for buffer, _ in self._large.values()}
+        return [(place.region(x, memory), place.boxed(x, memory)) for x in place.outputs if x not in large]
+
+    def _deliver(self, commands: Commands, memory: Working) -> dict[int, Array]:
+        """Record the copies of the large outputs, and give those that go straight into arrays for the caller."""
+        arrays = {}
+        commands.begin()
+        for position, (buffer, own) in self._large.items():
+            destination = self.placement.boxed(buffer, memory)
+            if lent := self._room.lend(own, len(self._large)):
+                destination, arrays[position] = lent
+            commands.copy(self.placement.region(buffer, memory), destination)
+        commands.barrier(COPY, HOST)
+        commands.end()
+        return arrays
 
     @staticmethod
     def _head(commands: Commands, copies: Copies) -> Commands:
@@ -172,13 +193,17 @@ class Plan:
             region.allocation.flush()
 
         kept = self._on_device() if on_device else {}
-        self.stream.run(self._rerouted(resident, kept, memory) if resident or on_device else self._batches)
+        batches = self._rerouted(resident, kept, memory) if resident or on_device else self._batches
+        given_out: Mapping[int, Tensor] = kept
+        if self._delivery and not on_device:
+            given_out, batches = self._deliver(self._delivery, memory), [*batches, self._delivery]
+        self.stream.run(batches)
 
         for region in memory.outbox.regions:
             region.allocation.invalidate()
         self.raise_faults()
         return [
-            kept.get(position) or (own.copy() if isinstance(own, np.ndarray) else own)
+            given_out[position] if position in given_out else own.copy() if isinstance(own, np.ndarray) else own
             for position, own in enumerate(self._outputs)
         ]
 
@@ -213,12 +238,12 @@ class Plan:
         return self._bare
 
     def _release(self) -> None:
-        self._inputs, self._outputs = [], []
+        self._inputs, self._outputs, self._large = [], [], {}
         for holder in (self._variants, self._arrangements):
             holder.clear()
         if not self.job.store.is_queued:
             self.pool.release()
-        del self.pool
+        del self.pool, self._room
         self.placement.release()
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from devfw_vulkan.driver.api import NULL, DeviceLost, ffi, vk
 from devfw_vulkan.driver.physical import (
     ATOMIC_FLOAT,
     COOPERATIVE_MATRIX,
+    EXTERNAL_MEMORY_HOST,
     INTEGER_DOT_PRODUCT,
     SUBGROUP_SIZE_CONTROL,
     PhysicalDevice,
@@ -36,7 +37,7 @@ class LogicalDevice:
     def wanted(self) -> tuple[list[str], list[Any]]:
         """The extensions to enable, and the structs of features."""
         cooperative = bool(self.physical.attrs["cooperative_matrix_shapes"])
-        extensions = [_PORTABILITY_SUBSET] if _PORTABILITY_SUBSET in self.physical.extensions else []
+        extensions = [name for name in (_PORTABILITY_SUBSET, EXTERNAL_MEMORY_HOST) if name in self.physical.extensions]
         features = [
             vk.VkPhysicalDeviceVulkan12Features(
                 bufferDeviceAddress=True,

@@ -27,6 +27,7 @@ _USAGE = (
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
 _ADDRESSABLE = api.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT
+_HOST_POINTER = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
 _WHOLE = 2**64 - 1
 
 
@@ -38,6 +39,7 @@ class Memory(enum.Enum):
     UNIFIED = (0, (_LOCAL, _VISIBLE), _CACHED)
     MAPPED = (_LOCAL | _VISIBLE, (_COHERENT,), 0)
     HOST = (_VISIBLE, (_CACHED,), _LOCAL)  # Reading write-combined memory crawls.
+    IMPORTED = (_VISIBLE | _COHERENT, (_CACHED,), _LOCAL)  # An array of the host's. It is never mapped or flushed.
 
 
 class _Type(NamedTuple):
@@ -53,19 +55,22 @@ def aligned(nbytes: int) -> int:
 class Allocation:
     """One buffer with its own memory. It is freed when the last reference goes, or by `free`."""
 
-    def __init__(self, device: LogicalDevice, size: int, kind: Memory) -> None:
+    def __init__(self, device: LogicalDevice, size: int, kind: Memory, imported: Array | None = None) -> None:
         self._device = device
-        self.buffer, destroy_buffer = device.child(self, "Buffer", vk.VkBufferCreateInfo(size=size, usage=_USAGE))
+        info = vk.VkBufferCreateInfo(size=size, usage=_USAGE)
+        if imported is not None:
+            api.chain(info, external := vk.VkExternalMemoryBufferCreateInfo(handleTypes=_HOST_POINTER))  # noqa: F841
+        self.buffer, destroy_buffer = device.child(self, "Buffer", info)
         needs = vk.VkMemoryRequirements()
         api.lib.vkGetBufferMemoryRequirements(device.handle, self.buffer, ffi.addressof(needs))
         try:
-            memory, chosen = _from_any_heap(device, needs, kind)
+            memory, chosen = _from_any_heap(device, needs, kind, imported)
         except BaseException:
             destroy_buffer()
             raise
         _count(device, chosen.heap, size, 1)
 
-        def release() -> None:
+        def release(_kept_until_then: object = imported) -> None:
             destroy_buffer()
             api.lib.vkFreeMemory(device.handle, memory, NULL)
             _count(device, chosen.heap, size, -1)
@@ -77,10 +82,12 @@ class Allocation:
         self.coherent = bool(chosen.flags & _COHERENT)
         self._range = vk.VkMappedMemoryRange(memory=memory, size=_WHOLE)
         self.is_mapped = kind is not Memory.DEVICE and bool(chosen.flags & _VISIBLE)
-        if self.is_mapped:
+        if imported is not None:
+            self.bytes = imported
+        elif self.is_mapped:
             pointer = ffi.new("void**")
             api.call("vkMapMemory", device.handle, memory, 0, _WHOLE, 0, pointer)
-            self.bytes: Array = np.frombuffer(ffi.buffer(pointer[0], size), np.uint8)
+            self.bytes = np.frombuffer(ffi.buffer(pointer[0], size), np.uint8)
 
     def flush(self) -> None:
         """Let the device see what the host has written."""
@@ -110,9 +117,23 @@ def _types(device: LogicalDevice, needs: Any, kind: Memory) -> list[_Type]:
     return list(by_heap.values())
 
 
-def _from_any_heap(device: LogicalDevice, needs: Any, kind: Memory) -> tuple[Any, _Type]:
+def _import_of(device: LogicalDevice, array: Array, needs: Any) -> Any:
+    """What lends `array` to the driver. It narrows `needs` to the types that can have it."""
+    pointer, found = ffi.cast("void*", array.ctypes.data), vk.VkMemoryHostPointerPropertiesEXT()
+    ask = device.physical.instance.function(name := "vkGetMemoryHostPointerPropertiesEXT")
+    api.check(ask(device.handle, _HOST_POINTER, pointer, ffi.addressof(found)), name)
+    needs.memoryTypeBits &= found.memoryTypeBits if needs.size <= array.size else 0
+    needs.size = array.size
+    info = vk.VkImportMemoryHostPointerInfoEXT(handleType=_HOST_POINTER)
+    info.pHostPointer = pointer
+    return info
+
+
+def _from_any_heap(device: LogicalDevice, needs: Any, kind: Memory, imported: Array | None) -> tuple[Any, _Type]:
     """When one heap is full, the next. Some drivers overfill a heap and then page, so those with room come first."""
     heaps, addressable = device.physical.memory.memoryHeaps, vk.VkMemoryAllocateFlagsInfo(flags=_ADDRESSABLE)
+    if imported is not None:
+        api.chain(addressable, lent := _import_of(device, imported, needs))  # noqa: F841
     options = _types(device, needs, kind)
     options.sort(key=lambda option: device.heap_bytes[option.heap] + needs.size > heaps[option.heap].size)
     for option in options:

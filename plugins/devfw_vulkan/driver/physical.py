@@ -12,6 +12,7 @@ from devfw_vulkan.driver.instance import NO_DRIVER, VERSION_1_2, Instance
 
 ATOMIC_FLOAT = "VK_EXT_shader_atomic_float"
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+EXTERNAL_MEMORY_HOST = "VK_EXT_external_memory_host"
 INTEGER_DOT_PRODUCT = "VK_KHR_shader_integer_dot_product"
 SUBGROUP_SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 _MAINTENANCE_4 = "VK_KHR_maintenance4"
@@ -51,6 +52,8 @@ class PhysicalDevice:
         if not self.features.bufferDeviceAddress:
             raise TooOld(f"{self.name} lacks the feature bufferDeviceAddress, which devfw needs")
         self.queue_family, self.timestamp_bits = self._queue_family()
+        imports = self._more(vk.VkPhysicalDeviceExternalMemoryHostPropertiesEXT(), EXTERNAL_MEMORY_HOST)
+        self.import_alignment = int(imports.minImportedHostPointerAlignment)  # 0 if it cannot use the host's arrays.
         self.attrs = self._attributes()
 
     def _features(self, struct: Any, extension: str = "") -> Any:
