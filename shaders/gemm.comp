@@ -23,6 +23,11 @@ layout(constant_id = 13) const bool SPLIT = false;
 layout(constant_id = 14) const bool WHOLE_A = true;
 layout(constant_id = 15) const bool WHOLE_B = true;
 layout(constant_id = 16) const uint WINDOW_RANK = 0;  // 0 for a matmul; a 1-D convolution comes as 2-D.
+layout(constant_id = 18) const uint BAND = 1;  // So many rows of tiles are walked together, and share B in the cache.
+layout(constant_id = 19) const uint EVEN = 0;  // Whether the depth is a whole number of steps.
+layout(constant_id = 20) const bool WRITES_FOUR = false;
+layout(constant_id = 21) const bool TAP_BITS = false;
+layout(constant_id = 22) const bool INSIDE = false;
 
 SIZE(rows)
 SIZE(columns)
@@ -48,6 +53,9 @@ DIVISOR(out_depth)
 
 uvec4 read_a(const uint index) { return uvec4(0); }
 uvec4 read_b(const uint index) { return uvec4(0); }
+void write_four(const uvec4 indices, const mat4 results) {}
+uint index_of_quad(const uvec4 indices, const uint i) { return indices[i]; }
+float lane_of_quad(const mat4 results, const uint i, const uint j) { return results[i][j]; }
 CHUNK_READER(matrix_chunk, read_a, WHOLE_A)
 CHUNK_READER(weight_chunk, read_b, WHOLE_B)
 
@@ -64,6 +72,7 @@ shared uvec4 tile[SHARED_CHUNKS];
 
 uint a_start[A_LOADS], b_start[B_LOADS];
 uvec3 corner[A_LOADS];  // Of each row's window. Left of the image it wraps around, and so still counts as outside.
+uint inside[A_LOADS];  // With TAP_BITS, in its place: a bit for each of the window's rows and columns in the image.
 uvec4 a_ahead[A_LOADS], b_ahead[B_LOADS];
 // Past the end A is zeros, so any run will do. That saves a branch, 5% on an H100, but takes more registers.
 layout(constant_id = 55) const bool OVERFETCHES = false;
@@ -100,24 +109,34 @@ uvec4 tap_at(const uint k) {
     return uvec4(pixel_offset(reach) + remainder(k, tap, group_channels()), reach);
 }
 
+uint bits_inside(const uvec3 corner) {
+    uint bits = 0;
+    [[unroll]] for (uint y = 0; y < window().y; ++y) bits |= uint(corner.y + y * dilation().y < image().y) << y;
+    [[unroll]] for (uint x = 0; x < window().z; ++x) bits |= uint(corner.z + x * dilation().z < image().z) << 16 + x;
+    return bits;
+}
+
 #include "lib/gemm_across.glsl"
 
 // Rows and columns past the edge repeat the last one: their sums are never written.
 void locate(const uint batch, const uint first_m, const uint first_n) {
     [[unroll]] for (uint i = 0; i < A_LOADS; ++i) {
-        const uint m = min(first_m + row_of_line(THREAD / STEP_CHUNKS + i * LOAD_ROWS), rows() - 1);
+        const uint own = first_m + row_of_line(THREAD / STEP_CHUNKS + i * LOAD_ROWS), m = INSIDE ? own : min(own, rows() - 1);
         a_start[i] = batch * a_batch_stride();
         if (WINDOW_RANK == 0) {
             a_start[i] += m * depth();
+            if (INSIDE && i > 0) a_start[i] = a_start[0] + i * (LOAD_ROWS * depth());
         } else {
             const uvec4 at = window_at(m);
             corner[i] = at.yzw;
+            if (TAP_BITS) inside[i] = bits_inside(at.yzw);
             a_start[i] += pixel_offset(corner[i] + uvec3(at.x * image().x, 0, 0));
         }
     }
     [[unroll]] for (uint i = 0; i < B_LOADS; ++i) {
         const uint n = first_n + column_of_line(THREAD / STEP_CHUNKS + i * LOAD_ROWS);
         b_start[i] = (batch * columns() + min(n, columns() - 1)) * b_pitch();
+        if (INSIDE && i > 0) b_start[i] = b_start[0] + i * (LOAD_ROWS * b_pitch());
     }
 }
 
@@ -130,8 +149,10 @@ void fetch_window(const uint first_k, const uint end) {
     [[unroll]] for (uint element = 0; element < (WHOLE_A ? 1 : CHUNK); ++element) {
         const uint k = first_k + element;
         const uvec4 tap = tap_at(k);
+        const uint needed = 1u << tap.z / dilation().y | 0x10000u << tap.w / dilation().z;
         [[unroll]] for (uint i = 0; i < A_LOADS; ++i) {
-            if (all(bvec3(k < end, loads_row(i, TILE_M), all(lessThan(corner[i] + tap.yzw, image()))))) {
+            const bool is_inside = TAP_BITS ? (inside[i] & needed) == needed : all(lessThan(corner[i] + tap.yzw, image()));
+            if (all(bvec3(EVEN != 0 || k < end, loads_row(i, TILE_M), is_inside))) {
                 const uvec4 got = read_a(a_start[i] + tap.x);
                 a_ahead[i] = WHOLE_A ? got : with_element(a_ahead[i], element, got.x);
             }
@@ -141,7 +162,7 @@ void fetch_window(const uint first_k, const uint end) {
 
 void fetch(const uint first_k, const uint end) {
     const uint k = first_k + THREAD % STEP_CHUNKS * CHUNK;
-    const int left = int(end - k);
+    const int left = EVEN != 0 ? int(CHUNK) : int(end - k);
     fetch_blocks(first_k, end);
     [[unroll]] for (uint i = 0; i < (ACROSS_B == 0 ? B_LOADS : 0); ++i) {
         if (CODE_BITS == 0) b_ahead[i] = weight_chunk(b_start[i] + k, loads_row(i, TILE_N) ? left : 0);
@@ -169,12 +190,36 @@ void publish(const uint first_k) {
     }
 }
 
+vec4 sum_at(const uint row, const uint quad) {
+    vec4 sum = uintBitsToFloat(tile[row * SUM_PITCH + quad]);
+    [[unroll]] for (uint other = 1; other < SLICES; ++other)
+        sum += uintBitsToFloat(tile[(other * PASS_ROWS + row) * SUM_PITCH + quad]);
+    return sum;
+}
+
+// An invocation with many results cannot wait for each one's bias or residual in turn. To spare the branches, one
+// that is past the edge writes the last row or quad again.
+void write_in_fours(const uint out_start, const uint first_m, const uint first_n) {
+    const uint quad = min(THREAD % QUADS, (columns() - first_n) / 4 - 1), gap = THREADS / QUADS;
+    [[dont_unroll]] for (uint row = THREAD / QUADS; row < PASS_ROWS && first_m + row < rows(); row += 4 * gap) {
+        const uvec4 own = uvec4(row, row + gap, row + 2 * gap, row + 3 * gap), m = min(first_m + own, rows() - 1);
+        const mat4 results = mat4(sum_at(own.x, quad), sum_at(own.y, quad), sum_at(own.z, quad), sum_at(own.w, quad));
+        write_four(out_start + m * out_pitch() + first_n + quad * 4, results);
+    }
+}
+
 void main() {
     const uint tile_index = SPLIT ? divide(workgroup(), splits()) : workgroup();
     const uint split = SPLIT ? remainder(workgroup(), tile_index, splits()) : 0;
-    const uint band = divide(tile_index, tiles_n()), batch = divide(band, tiles_m());
-    const uint first_m = remainder(band, batch, tiles_m()) * TILE_M;
-    const uint first_n = remainder(tile_index, band, tiles_n()) * TILE_N;
+    const uint line = divide(tile_index, tiles_n()), batch = divide(line, tiles_m());
+    const uint tile_m = remainder(line, batch, tiles_m()), band = tile_m - tile_m % BAND;
+    const uint in_band = tile_m % BAND * tiles_n().x + remainder(tile_index, line, tiles_n());
+    const uint height = BAND == 1 ? 1 : min(BAND, tiles_m().x - band);
+    uint first_m = (band + in_band % height) * TILE_M, first_n = in_band / height * TILE_N;
+    if (INSIDE) {
+        first_m = min(first_m, rows() - TILE_M);
+        first_n = min(first_n, columns() - TILE_N);
+    }
     const uint begin = split * split_depth(), end = SPLIT ? min(begin + split_depth(), depth()) : depth();
     const uint out_start = batch * out_batch_stride();
     const uint partials = tile_index * splits().x * TILE_M * QUADS;
@@ -190,7 +235,8 @@ void main() {
     [[dont_unroll]] for (uint k = begin; k < end; k += STEP) {
         publish(k);
         barrier();
-        fetch(k + STEP, end);
+        if (EVEN == 2) fetch(min(k + STEP, end - STEP), end);
+        else if (EVEN == 0 || k + STEP < end) fetch(k + STEP, end);
         multiply_step();
         barrier();
     }
@@ -199,13 +245,12 @@ void main() {
         if (pass > 0) barrier();
         publish_sums(pass);
         barrier();
-        for (uint item = THREAD; item < PASS_ROWS * QUADS; item += THREADS) {
+        if (WRITES_FOUR) write_in_fours(out_start, first_m + pass * PASS_ROWS, first_n);
+        for (uint item = THREAD; !WRITES_FOUR && item < PASS_ROWS * QUADS; item += THREADS) {
             const uint row = item / QUADS, quad = item % QUADS;
             const uint m = first_m + row_in_tile(pass * PASS_ROWS + row), n = first_n + quad * 4;
             if (m >= rows() || n >= columns()) continue;
-            vec4 sum = uintBitsToFloat(tile[row * SUM_PITCH + quad]);
-            [[unroll]] for (uint other = 1; other < SLICES; ++other)
-                sum += uintBitsToFloat(tile[(other * PASS_ROWS + row) * SUM_PITCH + quad]);
+            const vec4 sum = sum_at(row, quad);
             if (SPLIT) {
                 Partials(partial_sums()).at[partials + (split * TILE_M + pass * PASS_ROWS) * QUADS + item] = sum;
             } else {

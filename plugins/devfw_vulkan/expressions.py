@@ -31,8 +31,8 @@ _NAMES = {dtype: name for name, dtype in BY_NAME.items()}  # Asking numpy for a 
 class Lanes:
     """Evaluates expressions at `width` neighbouring indices, the first of which is a multiple of `width`."""
 
-    def __init__(self, hook: Hook, width: int) -> None:
-        self._hook, self._call, self._width = hook, hook.call, width
+    def __init__(self, hook: Hook, width: int, index: Value = _INDEX) -> None:
+        self._hook, self._call, self._width, self._index = hook, hook.call, width, index
         self._values: dict[tuple[Expr, int], Value] = {}
         self.results: list[Value] = []
 
@@ -86,9 +86,9 @@ class Lanes:
     def offset(self, layout: Layout, lane: int = 0) -> Operand:
         for run in (8, 4):
             if run <= self._width and (layout.is_uniform(run) or layout.is_vector(run)):
-                start = self._offset_at(layout, self._plus(_INDEX, lane - lane % run))
+                start = self._offset_at(layout, self._plus(self._index, lane - lane % run))
                 return start if layout.is_uniform(run) else self._plus(start, lane % run)
-        return self._offset_at(layout, self._plus(_INDEX, lane))
+        return self._offset_at(layout, self._plus(self._index, lane))
 
     def indexed(self, use: str, offset: Operand, index: Expr, lane: int, check: IndexCheck, stride: int) -> Value:
         """`offset` moved by a checked index from the data. `use` is load or store."""
@@ -121,15 +121,18 @@ class Lanes:
         """One offset with four values is a vector."""
         address = self._hook.address(buffer)
         if len(offsets) < len(values):
-            self._hook.effect(f"store4_{storage(buffer)}", address, offsets[0], *values)
+            is_native = buffer.dtype == FLOAT16 and self._hook.device.family.packs_halves
+            self._hook.effect(f"store4_{'native_' * is_native}{storage(buffer)}", address, offsets[0], *values)
         else:
             for offset, value in zip(offsets, values, strict=True):
                 self._hook.effect(f"store_{storage(buffer)}", address, offset, value)
 
+    def evaluate(self, writes: Sequence[Write]) -> list[list[Value]]:
+        return [[self.value(write.value, lane) for lane in range(self._width)] for write in writes]
+
     def write(self, writes: Sequence[Write]) -> None:
         # Every load comes before the first store, so that they all wait for memory together.
-        values = [[self.value(write.value, lane) for lane in range(self._width)] for write in writes]
-        for ((buffer, layout), _), lanes in zip(writes, values, strict=True):
+        for ((buffer, layout), _), lanes in zip(writes, self.evaluate(writes), strict=True):
             kept = lanes[:1] if layout.is_uniform(self._width) else lanes
             count = 1 if self.is_quad(buffer, layout, 0, None, 0) else len(kept)
             self.store(buffer, [self.offset(layout, lane) for lane in range(count)], kept)
@@ -181,6 +184,17 @@ def write_quad(launch: Launch, name: str, writes: Sequence[Write], width: int) -
     if name == "write":
         lanes.results = [hook.call("lane", _RESULT, lane) for lane in range(width)]
     lanes.write(writes)
+
+
+def write_four_quads(launch: Launch, name: str, writes: Sequence[Write]) -> None:
+    """A hook of four indices and a mat4 of results. All their loads wait for memory together."""
+    hook = launch.hook(name)
+    quads = [Lanes(hook, 4, hook.call("index_of_quad", _INDEX, at)) for at in range(4)]
+    for at, lanes in enumerate(quads):
+        lanes.results = [hook.call("lane_of_quad", _RESULT, at, lane) for lane in range(4)]
+        lanes.evaluate(writes)
+    for lanes in quads:
+        lanes.write(writes)
 
 
 def write_scalar(launch: Launch, name: str, writes: Sequence[Write], given: DType, result: DType) -> None:

@@ -20,6 +20,7 @@ class Family(NamedTuple):
     unit_speed: int  # FMAs in a nanosecond.
     matrices: bool | None  # Whether the cooperative matrices on offer are hardware. For None, only a timing tells.
     outer_products: bool = False  # See shaders/lib/gemm_scalar.glsl.
+    packs_halves: bool = False  # Whether the driver rounds to the nearest half, and keeps subnormals, inf and NaN.
     is_measured: bool = False  # Then there is no calibration.
 
     @property
@@ -46,6 +47,7 @@ _NVIDIA = Family(
     unit_shared_bytes=228 * KIB,  # An H100's. A workgroup gets 48 KiB at most on any model.
     unit_speed=218,  # An H100's 128 lanes at 1.7 GHz.
     matrices=True,  # The driver offers them only with tensor cores.
+    packs_halves=True,
     is_measured=True,
 )
 _GEN9 = Family(
@@ -131,7 +133,7 @@ FAMILIES = {
     "adreno": _ADRENO,
     "default": _DEFAULT,
     # It is there for tests, so it keeps lavapipe's matrices, emulated though they are.
-    "software": _NVIDIA._replace(simd=0),
+    "software": _NVIDIA._replace(simd=0, packs_halves=False),
 }
 
 _INTEL, _AMD = 0x8086, 0x1002

@@ -117,7 +117,7 @@ class Hook:
     """The body of one hook. A call that is made twice is made once, unless it is marked as having an effect."""
 
     def __init__(self, launch: Launch) -> None:
-        self._launch = launch
+        self._launch, self.device = launch, launch.device
         self._known: dict[Call, Value] = {}
         self.calls: list[Call] = []
 

@@ -3,7 +3,7 @@
 from devfw.ir import Graph, Node, dtypes, ops
 from devfw.kit import decomposed, sum_single_columns
 from devfw_vulkan.capabilities import Capabilities
-from devfw_vulkan.kernels import attention, matvec, packed, rows
+from devfw_vulkan.kernels import attention, matvec, moments, packed, rows
 from devfw_vulkan.scatters import parallel_scatters
 
 _NORM_REACH = 10  # Casts, reshapes and gains between a norm and a product.
@@ -24,7 +24,14 @@ def legalize(graph: Graph, device: Capabilities, *, fuse: bool) -> Graph:
         )
 
     graph = packed.share_tied_scales(parallel_scatters(graph, device))
+    if any(node.op == "norm" for node in graph.nodes):
+        graph = graph.rewrite(_norm_of_pictures)
     return decomposed(sum_single_columns(graph), is_too_wide).rewrite(rule)
+
+
+def _norm_of_pictures(node: Node, inputs: tuple[Node, ...]) -> Node:
+    node = ops.rebuild(node, inputs)
+    return moments.in_two_passes(node) if node.op == "norm" else node
 
 
 def _absorb_rms_norm(matmul: Node) -> Node:

@@ -142,6 +142,8 @@ void store_bool(const uvec2 address, const uint offset, const bool x) { store_in
 
 STORE4(store4_float32, float) { UNLESS_NOWHERE(QuadsOut) = chunk_of_floats(x, y, z, w); }
 STORE4(store4_float16, float) { UNLESS_NOWHERE(PairsOut) = uvec2(pack_float16(x, y), pack_float16(z, w)); }
+// For a driver whose own packing is known to be that of IEEE 754.
+STORE4(store4_native_float16, float) { UNLESS_NOWHERE(PairsOut) = uvec2(packHalf2x16(vec2(x, y)), packHalf2x16(vec2(z, w))); }
 STORE4(store4_bfloat16, float) { UNLESS_NOWHERE(PairsOut) = uvec2(pack_bfloat16(x, y), pack_bfloat16(z, w)); }
 STORE4(store4_int32, int) { UNLESS_NOWHERE(QuadsOut) = uvec4(x, y, z, w); }
 STORE4(store4_int16, int) { UNLESS_NOWHERE(PairsOut) = uvec2(x & 0xFFFF | y << 16, z & 0xFFFF | w << 16); }

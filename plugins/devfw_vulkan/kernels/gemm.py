@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOAT16, FLOAT32
-from devfw.kit import Expr, Kernel, Quantized, ceil_div, quantized, unwidened
+from devfw.kit import Expr, Kernel, Quantized, always, ceil_div, quantized, unwidened
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
@@ -30,14 +30,15 @@ def _problem(node: Node, device: Capabilities, sizes: tuple[int, int, int, int],
     else:
         line = node.inputs[node.op == "conv"].shape[-1]  # The elements of A that lie side by side.
         run = 8 if halves and line % 8 == 0 else 4 if line % 4 == 0 else 1
-    return Problem(*sizes, halves, node.op == "conv", (isinstance(a, Across), isinstance(b, Across)), run)
+    turned = isinstance(a, Across), isinstance(b, Across)
+    return Problem(*sizes, halves, node.op == "conv", turned, run, quantized(node.inputs[1]) is not None)
 
 
 def _choose(problem: Problem, chooser: Chooser) -> Tiling:
     largest = problem.bucketed()
 
     def pipeline(tiling: Tiling) -> Hashable:
-        return largest[2:-1], tiling[:-1], tiling.gathers(problem), tiling.splits > 1
+        return largest[2:-2], tiling[:-1], tiling.gathers(problem), tiling.splits > 1
 
     tiling = chooser.choose_by_cost(largest, gemm_tiles.ranked(largest, chooser.device), pipeline)
     return tiling.with_splits(tiling.splits, problem) if tiling.splits > 1 else tiling
@@ -47,6 +48,20 @@ def _padded(weight: Node, chunk: int) -> tuple[Expr, int]:
     """A constant's rows, padded so that each starts a chunk, and the distance between them."""
     spare = -weight.shape[-1] % chunk
     return load_constant(ops.pad(weight, [(0, 0)] * (weight.ndim - 1) + [(0, spare)])), weight.shape[-1] + spare
+
+
+def _shortcuts(kernel: Kernel, problem: Problem, tiling: Tiling, device: Capabilities) -> dict[str, int]:
+    """The constants of gemm.comp that pay in a large product."""
+    assert kernel.anchor is not None
+    window = kernel.anchor.inputs[1].shape[1:-1]
+    pass_quads = tiling.tile_m * tiling.tile_n // 4 // tiling.shared_memory(device)[1]
+    has_fours = problem.columns % 4 == 0 and pass_quads % (4 * tiling.threads(device)) == 0
+    return {
+        "BAND": 8,
+        "EVEN": always(problem.depth % (tiling.step_chunks * tiling.chunk), 0),
+        "WRITES_FOUR": has_fours and tiling.splits == 1,
+        "TAP_BITS": problem.windowed and len(window) < 3 and max(window) <= 16,
+    }
 
 
 def _launch(
@@ -60,6 +75,8 @@ def _launch(
 ) -> Launch:
     tiles, (shared_chunks, passes) = tiling.tiles(problem), tiling.shared_memory(device)
     whole_b, quads = b_pitch % tiling.chunk == 0, problem.columns % 4 == 0
+    is_large = tiling.cooperative and gemm_tiles.is_large(problem, device)
+    shortcuts = _shortcuts(kernel, problem, tiling, device) if is_large else {}
     launch = Launch(
         "gemm_cooperative" if tiling.cooperative else "gemm",
         device,
@@ -75,6 +92,7 @@ def _launch(
         WHOLE_B=whole_b,
         WRITES_QUADS=quads,
     )
+    launch.constants |= shortcuts
     launch.detail = str(tiling)
     launch.sizes(rows=problem.rows, columns=problem.columns, depth=problem.depth, b_pitch=b_pitch)
     launch.divisors(tiles_m=ceil_div(problem.rows, tiling.tile_m), tiles_n=ceil_div(problem.columns, tiling.tile_n))
@@ -93,7 +111,10 @@ def _launch(
         launch.constants["OVERFETCHES"] = not device.family.is_lean
     else:
         expressions.read_chunk(launch, "read_b", b, dtype, whole=whole_b)
-    expressions.write_quad(launch, "write", kernel.writes, 4 if quads else 1)
+    if shortcuts.get("WRITES_FOUR"):
+        expressions.write_four_quads(launch, "write_four", kernel.writes)
+    else:
+        expressions.write_quad(launch, "write", kernel.writes, 4 if quads else 1)
     return launch
 
 

@@ -12,6 +12,7 @@ from devfw_vulkan.capabilities import Capabilities
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 _LEAST_BUCKET = 32  # Smaller sizes take the same few tiles.
+_LARGE_FROM = 6.5e8  # Multiplications. Below it, a product takes hardly longer than its latencies.
 _MAX_STEPS = 2048  # Mesa ends an invocation's loops after 65,535 iterations in all.
 
 # The tilings that won among some 40 of each kind, on ResNet, MobileNet, ViT and BERT at batch 1 to 16. Few tilings mean
@@ -47,6 +48,16 @@ _COOPERATIVE = (
     (64, 128, 8, 2, 4, 1),
     (128, 64, 8, 4, 2, 1),
     (128, 128, 8, 4, 4, 1),
+)
+# For large products. A subgroup with 64 by 64 sums reads shared memory least.
+_LARGE = (
+    (32, 64, 8, 2, 4, 2),
+    (64, 32, 8, 4, 2, 1),
+    (64, 64, 8, 2, 2, 1),
+    (64, 128, 8, 2, 2, 1),
+    (128, 64, 8, 2, 2, 1),
+    (128, 128, 8, 2, 2, 1),
+    (128, 128, 8, 4, 2, 1),
 )
 # For 128 registers or fewer. None of these has been timed: they are the largest that Intel's compiler does not spill.
 _OUTER = (
@@ -111,6 +122,7 @@ _SCALAR_COSTS = Costs(4.7e-6, 4e-6, 7.1e-5, 4.2e-5, 4.5e-4, 7.7e-4, 3e-4, 7.3e-4
 _COOPERATIVE_COSTS = Costs(
     1.2e-8, 9.1e-6, 7.2e-5, 1.2e-4, 1.6e-3, 1e-4, 2.6e-4, 4.3e-5, 0.29, 0.36, 0.23, 2, 0.12, 0.12
 )
+_LARGE_COSTS = _COOPERATIVE_COSTS._replace(product=1.2e-7, write=0.08)
 
 
 class Problem(NamedTuple):
@@ -122,6 +134,7 @@ class Problem(NamedTuple):
     windowed: bool
     across: tuple[bool, bool]  # Whether each operand is read in blocks: see across.py.
     run: int  # The elements of A that can be read together: 8, 4 or 1.
+    packed: bool = False  # Whether B is quantized.
 
     def bucketed(self) -> Problem:
         rows, columns, depth = (bucket(size, _LEAST_BUCKET) for size in (self.rows, self.columns, self.depth))
@@ -178,19 +191,25 @@ class Tiling(NamedTuple):
         return max(operands, sums // passes), passes
 
 
+def is_large(problem: Problem, device: Capabilities) -> bool:
+    """Whether it gets the tilings and the shortcuts that have been timed on large products of halves."""
+    is_plain = problem.halves and problem.run == 8 and not any(problem.across) and device.family.is_measured
+    return is_plain and not problem.packed and math.prod(problem.bucketed()[:4]) >= _LARGE_FROM
+
+
 def has_outer_products(device: Capabilities) -> bool:
     return device.family.outer_products and not device.software
 
 
 @functools.cache
-def possible(cooperative: bool, device: Capabilities) -> list[Tiling]:
+def possible(cooperative: bool, device: Capabilities, large: bool = False) -> list[Tiling]:
     m, n, k = device.matrix if cooperative and device.matrix else (1, 4, 4)
     if device.software:
         # Compile time is most of the cost there. With one worker across, B's addresses are the same in every lane.
         return [Tiling(1, 32, 32, k // 8, 32 // m, 32 // n, 1) if cooperative else Tiling(0, 32, 32, 1, 32, 1, 1)]
     listed: Sequence[tuple[int, ...]]
     if cooperative:
-        listed = _EIGHT_ROWS if device.family.is_lean and m == 8 else _COOPERATIVE
+        listed = _EIGHT_ROWS if device.family.is_lean and m == 8 else _LARGE if large else _COOPERATIVE
     else:
         listed = _OUTER if has_outer_products(device) else _LEAN_SCALAR if device.family.is_lean else _SCALAR
     return [
@@ -217,7 +236,9 @@ def _registers(problem: Problem, tiling: Tiling, device: Capabilities) -> int:
 
 
 def estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
-    cost = _COOPERATIVE_COSTS if tiling.cooperative else _SCALAR_COSTS
+    cost = _SCALAR_COSTS
+    if tiling.cooperative:
+        cost = _LARGE_COSTS if is_large(problem, device) else _COOPERATIVE_COSTS
     _, tile_m, tile_n, chunks, workers_m, workers_n, slices, splits = tiling
     threads, steps, split, gathered = tiling.threads(device), tiling.steps(problem), splits > 1, tiling.gathers(problem)
     quads, loads = tile_m * tile_n // 4, (tile_m + tile_n) * chunks / threads
@@ -251,7 +272,7 @@ def _correction(tiling: Tiling, device: Capabilities) -> float:
 
 def _costs(problem: Problem, device: Capabilities, *, cooperative: bool) -> dict[Tiling, float]:
     options, is_bound = {}, device.family.is_lean and not device.software
-    for tiling in possible(cooperative, device):
+    for tiling in possible(cooperative, device, is_large(problem, device)):
         whole, tiles = tiling.steps(problem), tiling.tiles(problem)
         least = ceil_div(whole, _MAX_STEPS) if device.splits or device.software else 1
         more = [count for count in _SPLITS if least < count <= 3 * device.units / tiles] if device.splits else []

@@ -1,0 +1,120 @@
+"""The kernels that only large models reach, at the smallest sizes that reach them."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from devfw.ir import dtypes, ops
+from devfw_vulkan.choices import Chooser
+from devfw_vulkan.kernels import gemm_tiles
+from tests.vulkan.harness import assert_right, check, graph_of, limits_of, opened, plan_with, random, weight
+
+pytestmark = pytest.mark.usefixtures("vulkan")
+
+HALF = dtypes.FLOAT16
+
+
+def group_norm(x, groups):
+    """Of what a convolution gives."""
+    pictures = ops.move_axis(ops.matmul(x, ops.constant(np.eye(x.shape[-1]), x.dtype)), -1, 1)
+    return ops.reshape(ops.norm(ops.reshape(pictures, (x.shape[0], groups, -1)), 1e-5, center=True), pictures.shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((2, 33, 31, 80), 8), ((1, 9000, 6), 6), ((3, 2, 3, 2, 12), 1), ((1, 65, 4), 2)], ids=str
+)
+def test_group_norm_takes_two_passes(shape, groups):
+    x = random(*shape) + 3 * random(shape[-1])
+    assert check(lambda x: ops.maximum(group_norm(x, groups), 0.0), x)[1:] == ["moments", "moments", "map"]
+
+
+def test_group_norm_is_exact_beside_a_large_mean():
+    x = 3000 + random(1, 4000, 8)
+    x[0, [0, 1999]] += 50
+    with opened(graph_of(lambda x: group_norm(x, 2), x)) as plan:
+        (got,) = plan.execute([x])
+    rows = x[0].T.astype(np.float64).reshape(2, -1)
+    expected = (rows - rows.mean(1, keepdims=True)) / rows.std(1, keepdims=True)
+    assert np.abs(got.reshape(2, -1) - expected).max() < 3e-4  # The mean's own rounding is 1.2e-4.
+
+
+def test_a_layer_norm_of_tokens_stays_one_pass():
+    shaders = check(lambda x: ops.norm(ops.matmul(x, weight(8, 8)), 1e-5, center=True), random(1, 8, 8))
+    assert shaders[1:] == ["normalize"]
+
+
+class Given(Chooser):
+    def __init__(self, device, choice):
+        super().__init__(device, {})
+        self.choice = choice
+
+    def choose(self, problem, candidates, favourite=None):
+        return self.choice or candidates[0]
+
+
+def checked_launch(layer, arrays, choice=None):
+    device = limits_of("software", device_type="software", compute_units=1)
+    with contextlib.closing(plan_with(graph_of(layer, *arrays), Given(device, choice))) as plan:
+        assert_right(plan, arrays)
+        ((step,),) = plan.stages
+        return step.launch
+
+
+@pytest.mark.usefixtures("matrices")
+class TestLargeProducts:
+    """Neither side is a whole number of tiles, and the last band of tiles is short."""
+
+    TILING = gemm_tiles.Tiling(1, 32, 32, 2, 2, 2, 1)
+
+    @pytest.fixture(autouse=True)
+    def all_are_large(self, monkeypatch):
+        monkeypatch.setattr(gemm_tiles, "_LARGE_FROM", 0)
+        yield
+        gemm_tiles.ranked.cache_clear()
+
+    @pytest.mark.parametrize("depth", [48, pytest.param(56, marks=pytest.mark.slow)])
+    def test_a_batch_of_matrices(self, depth):
+        def layer(x, residual):
+            return ops.cast(ops.matmul(x, weight(2, depth, 76, dtype=HALF)) + weight(76) + residual, HALF)
+
+        launch = checked_launch(layer, [random(2, 333, depth, dtype=HALF), random(2, 333, 76)], self.TILING)
+        assert launch.constants["WRITES_FOUR"]
+
+    @pytest.mark.parametrize("splits", [1, pytest.param(3, marks=pytest.mark.slow)])
+    def test_a_convolution(self, splits):
+        def layer(x):
+            return ops.conv(x, weight(36, 3, 2, 16, dtype=HALF), (1, 2), [(2, 1), (3, 3)], (2, 3))
+
+        checked_launch(layer, [random(2, 17, 15, 16, dtype=HALF)], self.TILING._replace(splits=splits))
+
+
+def attend(q, k, v, **extras):
+    def layer(q, k, v, *given):
+        return ops.attention(q, k, v, 0.3, **dict(zip(extras, given, strict=True)))
+
+    assert checked_launch(layer, [q, k, v, *extras.values()]).name == "attention_long"
+
+
+def heads(keys):
+    return random(2, 2, 45, 24, dtype=HALF), random(2, 1, keys, 24, dtype=HALF), random(2, 1, keys, 8, dtype=HALF)
+
+
+@pytest.mark.usefixtures("matrices")
+class TestLongAttention:
+    def test_scores_that_keep_growing(self):
+        q, k, v = heads(203)
+        k *= np.linspace(0.1, 30, 203, dtype=HALF)[:, None]
+        q[0, 0, 3, 0] = np.nan
+        attend(q, k, v)
+
+    @pytest.mark.parametrize("keys", [pytest.param(131, marks=pytest.mark.slow), 136])
+    def test_masks(self, keys):
+        mask = random(2, 1, 45, keys)
+        mask[0, 0, :9, :70], mask[0, 0, 9], mask[1, 0, 4] = -np.inf, -np.inf, np.finfo(np.float32).min
+        attend(*heads(keys), mask=mask)
+
+    def test_limits_hide_what_is_not_finite(self):
+        q, k, v = heads(200)
+        k[:, :, 150:], v[:, :, 150:] = np.nan, np.inf
+        attend(q, k, v, limit=np.stack([np.arange(45) * 3, np.arange(106, 151)]).astype(np.int32))
