@@ -47,11 +47,12 @@ def test_results_on_the_device_reuse_their_memory():
     x = random(300_000)
     with opened(graph_of(lambda a: a + 1.0, x)) as plan:
         (value,) = plan.execute([x], on_device=True)
+        (value,) = plan.execute([value], on_device=True)  # An input and a result now have a block each.
         held = plan.job.context.device.allocations
         for _ in range(10):
             (value,) = plan.execute([value], on_device=True)
         assert plan.job.context.device.allocations <= held
-        np.testing.assert_allclose(value.numpy(), x + 11, rtol=1e-5)
+        np.testing.assert_allclose(value.numpy(), x + 12, rtol=1e-5)
 
 
 def test_a_cache_is_updated_in_place_and_survives_a_bad_position():
