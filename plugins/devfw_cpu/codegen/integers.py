@@ -1,6 +1,6 @@
 """Products of narrow integers, and rounding to an integer."""
 
-from devfw.ir.dtypes import INT8, INT16, INT32
+from devfw.ir.dtypes import FLOAT32, INT8, INT16, INT32
 from devfw_cpu import dots
 from devfw_cpu.codegen.values import Value, type_name
 from devfw_cpu.dots import Dot
@@ -22,7 +22,12 @@ def add_dots(dot: Dot, total: Value, operands: Value, weights: Value) -> Value:
         return _call("aarch64.neon.sdot.v4i32.v16i8", lanes, total, operands.view(INT8), weights.view(INT8))
     if dot != dots.PLAIN:
         return _call(f"x86.avx512.vpdpbusd.{32 * lanes}", lanes, total, operands, weights)
-    return total + _pair_sums(operands, weights)
+    return _in_order(total + _pair_sums(operands, weights))
+
+
+def _in_order(total: Value) -> Value:
+    """LLVM would regroup a chain of integer sums into a tree, which needs more registers than there are."""
+    return total.bits_as(FLOAT32).intrinsic("arithmetic.fence").bits_as(INT32)
 
 
 def _pair_sums(a: Value, b: Value) -> Value:
@@ -38,8 +43,8 @@ def add_short_products(dot: Dot, total: Value, x: Value, weights: Value) -> Valu
     if not total.code.isa.has_avx or total.lanes < 8:
         return total + x * (weights << 16 >> 16)
     if dot == dots.PLAIN:
-        return total + _pair_sums(x, weights)
-    total.code.features.update(dot.features)
+        return _in_order(total + _pair_sums(x, weights))
+    total.code.features.update((*dot.features, "fast-dpwssd"))  # Or LLVM would split the instruction in two.
     return _call(f"x86.avx512.vpdpwssd.{32 * total.lanes}", total.lanes, total, x, weights)
 
 
