@@ -46,7 +46,12 @@ def quantized_pte(subject: Subject) -> Path:
         config = xnnpack_quantizer.get_symmetric_quantization_config(
             is_per_channel=True, is_dynamic=is_dynamic(subject)
         )
-        quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
+        quantizer = xnnpack_quantizer.XNNPACKQuantizer()
+        if is_dynamic(subject):
+            quantizer.set_operator_type(torch.ops.aten.linear.default, config)
+            quantizer.transform_for_annotation = lambda module: module  # It would turn a mask's indices into floats.
+        else:
+            quantizer.set_global(config)
         observed = prepare_pt2e(torch.export.export(subject.module, subject.args).module(), quantizer)
         for sample in samples(subject):
             observed(*sample)
