@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from devfw.pytorch.api import torch_device
     from devfw.runtime import Model, compile, export, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "INTERFACE_VERSION",

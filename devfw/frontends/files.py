@@ -45,7 +45,7 @@ READERS = (
 _OTHER_FORMATS = {
     ".ort": "in ONNX Runtime's own format. Use the .onnx file that it was made from",
     ".safetensors": "a file of weights with no program",
-    ".gguf": "a GGUF model",
+    ".gguf": "a GGUF language model, which `devfw.LanguageModel` and the commands `generate`, `chat` and `serve` run",
     ".tflite": "a TensorFlow Lite model",
 }
 # One byte is too little to overrule these names.

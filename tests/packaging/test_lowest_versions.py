@@ -1,18 +1,23 @@
-"""The command works with the lowest release of each dependency that `pyproject.toml` allows."""
+"""The command, and each extra alone, work with the lowest release of each dependency that `pyproject.toml` allows."""
 
+import importlib.metadata
 import json
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 from devfw.language.source import Source
 from tests.language.test_server import chat, client_at
 from tests.language.test_stored import save
 from tests.language.tiny import tiny_model
-from tests.packaging.test_install import ROOT, borrow_packages, output_of
+from tests.onnx.models import build
+from tests.packaging.test_install import ROOT, output_of
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +33,20 @@ def install_lowest(folder, *more):
     lowest = ("--resolution", "lowest-direct", "--requirements", ROOT / "pyproject.toml")
     output_of(*uv, "pip", "install", "--python", folder, *lowest, *more, ROOT)
     return folder / ("Scripts" if os.name == "nt" else "bin")
+
+
+def install_with_torch(folder, extra):
+    """torch is gigabytes, so the tests' own is linked in, with what it needs and no more."""
+    (excluded := folder.with_name("excluded.txt")).write_text("torch")
+    programs, names = install_lowest(folder, "--extra", extra, "--excludes", excluded), ["torch"]
+    packages = Path(output_of(programs / "python", "-c", "import site; print(site.getsitepackages()[-1])").strip())
+    for name in names:
+        found = importlib.metadata.distribution(name)
+        for top in {file.parts[0] for file in found.files} - {"..", *os.listdir(packages)}:
+            (packages / top).symlink_to(found.locate_file(top))
+        needs = map(Requirement, found.requires or ())
+        names += {need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})} - {*names}
+    return programs
 
 
 def test_the_command_works_on_the_lowest_versions(vulkan, tmp_path):
@@ -51,22 +70,58 @@ def test_the_command_works_on_the_lowest_versions(vulkan, tmp_path):
         assert "GFLOP/s" in devfw("profile", MODEL, "--input", DIGITS)
 
 
-def test_the_extras_work_on_their_lowest_versions(tmp_path):
-    """But for torch, which is gigabytes: the tests' own is borrowed."""
-    (tmp_path / "borrowed.txt").write_text("torch")
-    extras = ("--extra", "generate", "--extra", "examples", "--excludes", tmp_path / "borrowed.txt")
-    programs = install_lowest(tmp_path / "venv", *extras)
-    borrow_packages(programs / "python")
+def test_the_extra_torch_alone(tmp_path):
+    programs = install_with_torch(tmp_path / "venv", "torch")
+    code = """import devfw, torch
+module, x = torch.nn.Linear(4, 2), torch.randn(3, 4)
+wanted = module(x).detach()
+torch.testing.assert_close(devfw.compile(module, (x,), device="cpu")(x), wanted)
+device = devfw.torch_device("reference")
+torch.testing.assert_close(module.to(device)(x.to(device)).cpu(), wanted)
+print("agreed")"""
+    assert output_of(programs / "python", "-c", code, cwd=tmp_path) == "agreed\n"
+
+
+def test_the_extra_generate_alone(tmp_path):
+    programs = install_with_torch(tmp_path / "venv", "generate")
     counting = ("--prompt", "1, 2, 3, 4, 5, 6,", "--max-new-tokens", "4", "--temperature", "0")
     assert "7, 8" in output_of(programs / "devfw", "generate", "distilbert/distilgpt2", *counting, cwd=tmp_path)
-    assert "analog clock" in output_of(programs / "python", ROOT / "examples" / "classify.py", cwd=tmp_path)
 
 
-def test_the_server_works_on_its_lowest_versions_alone(tmp_path):
+def test_the_extra_examples_alone(tmp_path):
+    python, speech = (
+        install_with_torch(tmp_path / "venv", "examples") / "python",
+        ROOT / "tests/torch_device/speech.ogg",
+    )
+    assert "analog clock" in output_of(python, ROOT / "examples" / "classify.py", cwd=tmp_path)
+    assert "fine today" in output_of(python, ROOT / "examples" / "transcribe.py", speech, "--device", "cpu")
+
+
+def test_the_extra_onnx_alone(tmp_path):
+    programs = install_lowest(tmp_path / "venv", "--extra", "onnx")
+    np.save(tmp_path / "x.npy", x := np.float32([[1, 10]]))
+    model = build("y = MatMul(x, w)", {"x": x}, w=np.float32([[1, 2], [3, 4]]))
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    assert "[[31. 42.]]" in output_of(programs / "devfw", "run", "model.onnx", "--input", "x.npy", cwd=tmp_path)
+
+
+@pytest.fixture(scope="module")
+def language_model(tmp_path_factory):
+    folder = save(tiny_model(num_hidden_layers=1), tmp_path_factory.mktemp("model"))
+    Source(folder).conversion().write(folder / "tiny.dfw")
+    return folder / "tiny.dfw"
+
+
+def test_the_extra_chat_alone(language_model, tmp_path):
+    programs = install_lowest(tmp_path / "venv", "--extra", "chat")
+    arguments = ("chat", language_model, "--device", "cpu", "--max-new-tokens", "8", "--temperature", "0")
+    answer = output_of(programs / "devfw", *arguments, input="Hello\n", cwd=tmp_path)
+    assert answer.strip() and answer == output_of(sys.executable, "-m", "devfw", *arguments, input="Hello\n")
+
+
+def test_the_extra_serve_alone(language_model, tmp_path):
     programs = install_lowest(tmp_path / "venv", "--extra", "serve")
-    folder = save(tiny_model(num_hidden_layers=1), tmp_path / "model")
-    Source(folder).conversion().write(tmp_path / "tiny.dfw")
-    command = [programs / "devfw", "serve", tmp_path / "tiny.dfw", "--port", "0", "--device", "cpu"]
+    command = [programs / "devfw", "serve", language_model, "--port", "0", "--device", "cpu"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": ""}) as process:
         try:
             with client_at(re.search(r"http://\S+", process.stderr.readline())[0]) as client:
