@@ -10,6 +10,8 @@ from devfw.language.answer import Answer
 from devfw.language.decoder import CHUNK, IDLE, Decoder
 from devfw.runtime.overflow import Overflow
 
+_BETWEEN_TOKENS = 256  # Of prompts, while other texts wait for their next token.
+
 
 @dataclass(eq=False)
 class _Slot:
@@ -42,7 +44,8 @@ class Batch:
         seated = {slot.owner: slot for slot in self._slots}
         decoding = [answer for answer in answers if answer in seated and seated[answer].is_decoding]
         if len(decoding) < len(answers):
-            self._read_prompts([answer for answer in answers if answer not in decoding], answers, seated)
+            unread = [answer for answer in answers if answer not in decoding]
+            self._read_prompts(unread, answers, seated, _BETWEEN_TOKENS if decoding else CHUNK)
             # A failure among the prompts has emptied the cache.
             decoding = [slot.owner for slot in self._slots if slot.is_decoding and slot.owner in decoding]
         if decoding:
@@ -68,11 +71,13 @@ class Batch:
 
     def _read_whole(self, answers: Sequence[Answer]) -> None:
         (answer,) = answers
-        answer.take(self._decoder.read_whole(answer.text, greedy=not answer.needs_logits))
+        answer.take(self._decoder.read_whole(answer.text))
 
-    def _read_prompts(self, unread: list[Answer], wanted: Collection[Answer], seated: Collection[object]) -> None:
+    def _read_prompts(
+        self, unread: list[Answer], wanted: Collection[Answer], seated: Collection[object], most: int
+    ) -> None:
         """One prompt after another, so that the next finds in the cache what they have in common."""
-        budget = CHUNK
+        budget = most
 
         def read(answers: Sequence[Answer]) -> None:
             nonlocal budget
@@ -80,7 +85,7 @@ class Batch:
                 answers[0], wanted
             )
             while slot and budget > 0 and not slot.is_decoding:
-                budget -= self._read_chunk(slot, answers[0])
+                budget -= self._read_chunk(slot, answers[0], most)
 
         for answer in sorted(unread, key=lambda answer: answer not in seated):
             if budget <= 0 or not self._attempt(read, [answer]):
@@ -111,11 +116,11 @@ class Batch:
             return common if common == len(slot.held) < len(text) else 0
         return min(common if common >= slot.prompt else common - common % self.block, len(text) - 1)
 
-    def _read_chunk(self, slot: _Slot, answer: Answer) -> int:
+    def _read_chunk(self, slot: _Slot, answer: Answer, most: int) -> int:
         self._swap(0, self._slots.index(slot))
         start = len(slot.held)
-        tokens = answer.text[start : start + self._decoder.chunk]
-        result = self._decoder.read(tokens, start, greedy=not answer.needs_logits)
+        tokens = answer.text[start : start + min(self._decoder.chunk, most)]
+        result = self._decoder.read(tokens, start)
         slot.held += tokens
         slot.last_use, slot.is_decoding = next(self._clock), len(slot.held) == len(answer.text)
         if slot.is_decoding:

@@ -30,10 +30,10 @@ class Chunked:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._one, self._many = (_values(steps, rows) for rows in (1, ROWS))
-        self.methods = {greedy: self._method(greedy) for greedy in (False, True)}
+        self.method = self._method()
 
-    def _method(self, greedy: bool) -> Method:
-        method = self._steps.answering(ROWS, apart=False, greedy=greedy)
+    def _method(self) -> Method:
+        method = self._steps.answering(ROWS, apart=False, greedy=False)
         # Sizes are read from any tensor, states included, and so would tie every call to a state.
         calls = [call for call in method.calls if call.results and not self._is_number(Ref(call.results[0]))]
         builder = Builder.beside(method)

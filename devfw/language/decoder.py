@@ -14,14 +14,14 @@ import numpy as np
 from devfw.errors import Unsupported
 from devfw.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 from devfw.language import chunks, pages
-from devfw.language.steps import ANY_LENGTH, CACHE, MOVES, STATE, Steps
-from devfw.program import Method, Program
+from devfw.language.steps import CACHE, MOVES, STATE, Steps
+from devfw.program import Dim, Method, Program
 from devfw.runtime import Model, overflow
 from devfw.runtime.method import ReadyMethod
 from devfw.runtime.placement import Placement
 
 # A prompt goes in chunks, which bounds memory. The last is padded, so that a backend without `resize` makes few plans.
-CHUNK = 256
+CHUNK = 512
 _PADDING_STEP = 32
 IDLE = -1
 
@@ -29,12 +29,22 @@ _log = logging.getLogger(__name__)
 
 
 class _Growing(Model):
-    """A model whose further methods are made when first called. A start then plans only what one text needs."""
+    """A model whose methods are made when first called. A start then plans only what the first token needs."""
 
     def made(self, name: str, make: Callable[[], Method]) -> ReadyMethod:
         if name not in self._methods:
             self._methods[name] = ReadyMethod(dataclasses.replace(make(), name=name), self._session, False)
         return self._methods[name]
+
+    def prepare(self, method: ReadyMethod, other_lengths: Sequence[int]) -> None:
+        """Given other lengths than that of its example, its first plan is one for any length."""
+        try:
+            for length in other_lengths:
+                method._procedure.first_runner.remember([np.zeros(length, np.int64)] * 2)
+            self._session.report(method._prepare())
+        except BaseException:
+            self.close()
+            raise
 
 
 def cache_type(placement: Placement) -> DType:
@@ -44,22 +54,23 @@ def cache_type(placement: Placement) -> DType:
 class Decoder:
     """If the model overflows in fp16, it goes on with the placement `wider`. Without that, it has to be reset.
 
-    Each answer is logits, or with `greedy` a token. `read` takes up to `chunk` tokens, and `decode` `most_rows`.
+    `read` takes up to `chunk` tokens, and `decode` `most_rows`.
     """
 
     def __init__(self, steps: Steps, placement: Placement, wider: Placement | None = None) -> None:
         self.steps, self._wider = steps, wider
         self.most_rows = chunks.most_rows(steps, max(CHUNK, steps.slots))
         self._closing = threading.Lock()
-        self.model = self._open(placement)
+        self._open(placement)
 
-    def _open(self, placement: Placement) -> _Growing:
+    def _open(self, placement: Placement) -> None:
         steps = self.steps
-        first = steps.answering(1 if steps.is_cached else ANY_LENGTH, apart=steps.is_cached, greedy=True)
-        methods = {_name(1 if steps.is_cached else 0, True): first}
-        program = Program(methods, steps.program.weights, steps.first_state(cache_type(placement)))
-        with pages.let_go(program.weights.values()):
-            return _Growing(program, placement)
+        self.model = _Growing(Program({}, steps.program.weights, steps.first_state(cache_type(placement))), placement)
+        with pages.let_go(steps.program.weights.values()):
+            if steps.states or self.chunk == 1:
+                self.model.prepare(self._for_rows(1, greedy=True), ())
+            else:
+                self.model.prepare(self._for_a_prompt(), (_PADDING_STEP, CHUNK))
 
     @functools.cached_property
     def _chunked(self) -> chunks.Chunked | None:
@@ -75,31 +86,35 @@ class Decoder:
             return chunks.ROWS if self.most_rows >= chunks.ROWS and self._chunked else 1
         return min(self.most_rows, CHUNK)
 
-    def read(self, tokens: Sequence[int], start: int, *, greedy: bool) -> Any:
-        """The answer after `tokens`, which go on the text in slot 0 from the position `start`."""
+    def read(self, tokens: Sequence[int], start: int) -> Any:
+        """The logits after `tokens`, which go on the text in slot 0 from the position `start`."""
         if len(tokens) == 1:
-            return self.decode(tokens, [start], greedy=greedy)[0]
+            return self.decode(tokens, [start], greedy=False)[0]
         padding = -len(tokens) % min(_PADDING_STEP, self.chunk)
         positions = [*[IDLE] * padding, *range(start, start + len(tokens))]
-        return self._for_one_text([*[tokens[0]] * padding, *tokens], positions, greedy)
+        return _run(self._for_a_prompt(), [*[tokens[0]] * padding, *tokens], positions)[0]
 
-    def read_whole(self, text: Sequence[int], *, greedy: bool) -> Any:
-        """The answer of a model that has no cache."""
-        padding = min(max(_PADDING_STEP, 1 << (len(text) - 1).bit_length()), self.steps.room) - len(text)
-        return self._for_one_text([*text, *[text[-1]] * padding], [len(text) - 1] * (len(text) + padding), greedy)
-
-    def _for_one_text(self, tokens: Sequence[int], positions: Sequence[int], greedy: bool) -> Any:
-        def make() -> Method:
-            chunked = self._chunked if self.steps.states else None
-            return chunked.methods[greedy] if chunked else self.steps.answering(ANY_LENGTH, apart=False, greedy=greedy)
-
-        return _run(self.model.made(_name(0, greedy), make), tokens, positions)[0]
+    def read_whole(self, text: Sequence[int]) -> Any:
+        """The logits of a model that has no cache."""
+        length = min(max(_PADDING_STEP, 1 << (len(text) - 1).bit_length()), self.steps.room)
+        return _run(self._for_a_prompt(), [*text, *[text[-1]] * (length - len(text))], [len(text) - 1] * length)[0]
 
     def decode(self, tokens: Sequence[int], positions: Sequence[int], *, greedy: bool) -> Any:
-        """The answers after one more token for each of the first slots. Each count of rows has a plan of its own."""
-        rows = len(tokens)
-        method = self.model.made(_name(rows, greedy), lambda: self.steps.answering(rows, apart=True, greedy=greedy))
-        return _run(method, tokens, positions)
+        """The logits, or with `greedy` the tokens, after one more token for each of the first slots."""
+        return _run(self._for_rows(len(tokens), greedy=greedy), tokens, positions)
+
+    def _for_a_prompt(self) -> ReadyMethod:
+        def make() -> Method:
+            if self.steps.states and self._chunked:
+                return self._chunked.method
+            example = min(_PADDING_STEP, self.chunk if self.steps.is_cached else self.steps.room)
+            return self.steps.answering(Dim("length", example, min=1), apart=False, greedy=False)
+
+        return self.model.made("logits of a prompt", make)
+
+    def _for_rows(self, rows: int, *, greedy: bool) -> ReadyMethod:
+        name = f"{'tokens' if greedy else 'logits'} of {rows} texts"
+        return self.model.made(name, lambda: self.steps.answering(rows, apart=True, greedy=greedy))
 
     def move(self, *moves: tuple[int, int, int]) -> None:
         """Each of one or two moves copies so many tokens from one slot to another. All read before any writes."""
@@ -130,7 +145,7 @@ class Decoder:
             _log.warning("the model overflows in fp16, so it goes on with activations of float32, which is slower")
             self.model.close()  # First, since the device may not hold both.
             wider, self._wider = self._wider, None
-            self.model = self._open(wider)
+            self._open(wider)
             return True
 
     def close(self) -> None:
@@ -138,10 +153,6 @@ class Decoder:
             self._wider = None
             self.model.close()
             self.steps.program = Program({})  # It holds the weights, and so their file.
-
-
-def _name(rows: int, greedy: bool) -> str:
-    return f"{'tokens' if greedy else 'logits'} of {f'{rows} texts' if rows else 'a prompt'}"
 
 
 def _run(method: ReadyMethod, *inputs: Any) -> Any:

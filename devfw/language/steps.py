@@ -21,7 +21,6 @@ from devfw.program import Argument, Call, Dim, Method, Program, Ref, Spec, State
 from devfw.program.builder import Builder
 
 POSITIONS, _PLACES = Ref(1), Ref(2)
-ANY_LENGTH = Dim("length", example=1, min=1)
 CACHE, STATE = "cache", "state"
 # For each kind of piece: the axis of its entries, and how many one call moves. They pass through a spare piece, since a
 # graph that read and wrote the same one would have to copy all of it.

@@ -179,6 +179,7 @@ class Plan:
         if memory.serials != self._serials:  # Another plan has outgrown it.
             self._record(memory)
         resident: dict[Buffer, VulkanTensor] = {}
+        first_state = []
         for given, own, buffer in zip(inputs, self._inputs, self.job.scheduled.inputs, strict=True):
             if given is own:
                 continue
@@ -188,7 +189,9 @@ class Plan:
             elif isinstance(own, np.ndarray):
                 own[...] = given
             else:
-                upload(self._device, [(own.region, given.__array__)])
+                first_state.append((own.region, given.__array__))
+        if first_state:
+            upload(self._device, first_state)
         for region in memory.inbox.regions:
             region.allocation.flush()
 

@@ -1,19 +1,24 @@
 """Moving data to and from device memory through a bounded staging buffer."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from devfw.ir.dtypes import Array
+from devfw.kit import parallel_map
 from devfw_vulkan.driver.commands import COPY, HOST, SHADER, Commands, Stream, either
 from devfw_vulkan.driver.device import LogicalDevice
 from devfw_vulkan.driver.memory import Memory, Region, aligned, allocate
 
 _STAGING_BYTES = 16 << 20
+# One core copies at a fraction of the bus's speed. Each thread holds one array, which may be large.
+_BYTES_A_THREAD, _MOST_THREADS = 256 << 20, 6
 
-Items = Sequence[tuple[Region, Callable[[], Array]]]
+Item = tuple[Region, Callable[[], Array]]
+Items = Sequence[Item]
 
 
 def _as_bytes(array: Array) -> Array:
@@ -88,11 +93,21 @@ class Courier:
 
 def upload(device: LogicalDevice, items: Items) -> None:
     """Mapped regions are written in place, so no submitted work may be using them."""
+    count = min(_MOST_THREADS, 1 + sum(region.size for region, _ in items) // _BYTES_A_THREAD)
+    shares, totals = [list[Item]() for _ in range(count)], [0] * count
+    for item in items:
+        least = totals.index(min(totals))
+        shares[least].append(item)
+        totals[least] += item[0].size
+    parallel_map(functools.partial(_upload_in_turn, device), shares)
+    for allocation in {region.allocation for region, _ in items if region.allocation.is_mapped}:
+        allocation.flush()
+
+
+def _upload_in_turn(device: LogicalDevice, items: Items) -> None:
     for region, make in items:
         if region.allocation.is_mapped:
             region.bytes[:] = _as_bytes(make())
-    for allocation in {region.allocation for region, _ in items if region.allocation.is_mapped}:
-        allocation.flush()
     if staged := [(region, make) for region, make in items if not region.allocation.is_mapped]:
         with contextlib.closing(Courier(device)) as courier:
             courier.upload(staged)
