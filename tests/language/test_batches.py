@@ -145,3 +145,11 @@ def test_a_text_that_overflows_fails_alone():
         with pytest.raises(devfw.Error, match="overflowed"):
             next(loud)
         assert [first, *calm] == wide_greedy(module, [9, 33], 9)
+
+
+def test_a_start_makes_one_plan_and_it_reads_prompts_of_any_length(module):
+    with devfw.LanguageModel(module, device="cpu", context=600) as model:
+        for length in (40, 5, 590):
+            prompt = some_tokens(length, length)
+            assert list(model.tokens(prompt, max_new_tokens=1, stop=())) == greedy(module, prompt, 1)
+        assert model._engine.decoder.model._session.plans_made == 1

@@ -32,6 +32,16 @@ def test_a_new_shape_uploads_no_weights_and_needs_no_new_pipeline(monkeypatch):
             assert_right(second, [x])
 
 
+@pytest.mark.parametrize("mappable", [{}, {"mappable_memory_size": 0}], ids=["mapped", "staged"])
+def test_weights_are_uploaded_by_several_threads(mappable, monkeypatch):
+    monkeypatch.setattr("devfw_vulkan.driver.transfer._BYTES_A_THREAD", 1000)
+    monkeypatch.setattr("devfw_vulkan.driver.transfer._STAGING_BYTES", 1024)
+    weights, x = [weight(16, 16 + 4 * extra) for extra in range(9)], random(2, 16)
+    graph = graph_of(lambda a: ops.concat([ops.matmul(a, w) for w in weights], 1), x)
+    with opened(graph, target(**mappable)) as plan:
+        assert_right(plan, [x])
+
+
 def test_results_stay_on_the_device_and_a_later_call_leaves_them_alone():
     x = random(6, 8)
     for on in (target(), target(mappable_memory_size=0)):
