@@ -11,10 +11,12 @@ exit status tells whether all are right.
 import argparse
 import contextlib
 import fnmatch
+import itertools
+import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ from torch.utils import _pytree as pytree
 import devfw
 
 TOLERANCE = 1e-3  # Relative L2 error of floats. torch's own long sums in float32 are no better.
+TURNS = 3
 
 
 class Call(torch.nn.Module):
@@ -76,13 +79,18 @@ def prepared(name: str, factor: int, device: str, peer: str, options: dict[str, 
         yield Pair(model, lambda: model.on_device(*given), theirs)
 
 
-def best_seconds(run: Callable[[], object], seconds: float) -> float:
-    times = []
-    while len(times) < 3 or sum(times) < seconds:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def best_seconds(runs: Sequence[Callable[[], object]], seconds: float, clock: Callable[[], float]) -> list[float]:
+    """The contenders take turns, so that they meet the same noise."""
+    best = [math.inf] * len(runs)
+    for _, (index, run) in itertools.product(range(TURNS), enumerate(runs)):
+        end = time.perf_counter() + seconds / TURNS
+        while True:
+            start = clock()
+            run()
+            best[index] = min(best[index], clock() - start)
+            if time.perf_counter() > end:
+                break
+    return best
 
 
 def arguments() -> argparse.Namespace:
@@ -92,7 +100,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--peer", help="torch's device: by default cpu beside cpu, and else cuda")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for both, on the CPU")
     parser.add_argument("--factors", nargs="+", type=int, default=[1, 10], help="the sizes, as multiples of the least")
-    parser.add_argument("--seconds", type=float, default=0.1, help="timed for each contender at each size")
+    parser.add_argument("--seconds", type=float, default=0.15, help="timed for each contender at each size")
     return parser.parse_args()
 
 
@@ -101,20 +109,25 @@ def main(chosen: argparse.Namespace) -> bool:
     peer, options = chosen.peer or ("cpu" if on_cpu else "cuda"), {"threads": chosen.threads} if on_cpu else {}
     torch.set_num_threads(chosen.threads)
     torch.backends.cudnn.allow_tf32 = False
+    # One thread's own time does not count what else a busy machine does.
+    clock = time.process_time if on_cpu and chosen.threads == 1 else time.perf_counter
     columns = [f"{who} at {factor}x" for factor in chosen.factors for who in ("devfw, ms,", "torch, ms,", "Ratio")]
     print(devfw.Target.from_device(chosen.device), f"beside torch {torch.__version__} on {peer}")
-    print(f"| Case | {' | '.join(columns)} | Growth |\n" + "|---" * (len(columns) + 2) + "|")
-    ratios, wrong = [], []
+    print(f"| Case | {' | '.join(columns)} | devfw's growth | torch's |\n" + "|---" * (len(columns) + 3) + "|")
+    ratios, wrong, warm_up = [], [], 0 if on_cpu else 2  # A GPU takes seconds to reach its full clock.
     for name in (name for name in CASES if any(fnmatch.fnmatch(name, pattern) for pattern in chosen.k)):
         cells, times = [], []
         for factor in chosen.factors:
             with prepared(name, factor, chosen.device, peer, options) as pair:
                 wrong += [] if pair.is_right() else [f"{name} at {factor}x"]
-                ours, theirs = (best_seconds(run, chosen.seconds) for run in (pair.ours, pair.theirs))
-            times.append(ours)
+                if warm_up and not ratios:
+                    best_seconds([pair.ours], warm_up, clock)
+                ours, theirs = best_seconds((pair.ours, pair.theirs), chosen.seconds, clock)
+            times.append((ours, theirs))
             ratios.append(ours / theirs)
             cells += [f"{ours * 1e3:.3f}", f"{theirs * 1e3:.3f}", f"{ratios[-1]:.1f}"]
-        print(f"| {name} | {' | '.join(cells)} | {times[-1] / times[0]:.1f} |", flush=True)
+        cells += [f"{last / first:.1f}" for first, last in zip(times[0], times[-1], strict=True)]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
     beyond = [sum(ratio > bound for ratio in ratios) for bound in (3, 10)]
     print(f"Of {len(ratios)} ratios, {beyond[0]} are above 3 and {beyond[1]} above 10.", end=" ")
     print(f"Their geometric mean is {statistics.geometric_mean(ratios):.2f}. Wrong: {'; '.join(wrong) or 'none'}.")
