@@ -52,7 +52,8 @@ def _by_matrix(x: Signal, length: int, sign: int, count: int, real: bool) -> Any
     return product if real else Complex(ops.narrow(product, -1, 0, count), ops.narrow(product, -1, count, count))
 
 
-def _in_two_steps(x: Signal, length: int, sign: int, factor: int) -> Complex:
+def _in_two_steps(x: Signal, length: int, sign: int, factor: int, count: int) -> Complex:
+    """At least the first `count` results."""
     rest = length // factor
 
     def columns(part: Node) -> Node:
@@ -62,7 +63,7 @@ def _in_two_steps(x: Signal, length: int, sign: int, factor: int) -> Complex:
     first = _by_matrix(x.each(columns) if isinstance(x, Complex) else columns(x), factor, sign, factor, False)
     twiddles = _roots(np.outer(positions(rest), positions(factor)), length, sign)
     turned = first * _constant(twiddles, first.real.dtype, "twiddles", rest, factor, sign)
-    second: Complex = _transform(turned.each(transpose, -1, -2), rest, sign, rest)
+    second: Complex = _transform(turned.each(transpose, -1, -2), rest, sign, -(-count // factor))
     return second.each(transpose, -1, -2).each(flatten, -2)
 
 
@@ -88,7 +89,7 @@ def _transform(x: Signal, length: int, sign: int, count: int, *, real: bool = Fa
     factor = _first_factor(length) if length > _RADIX else None
     if length <= _LARGEST_MATRIX and (factor is None or real or isinstance(x, Node)):
         return _by_matrix(x, length, sign, count, real)
-    whole = _as_convolution(x, length, sign) if factor is None else _in_two_steps(x, length, sign, factor)
+    whole = _as_convolution(x, length, sign) if factor is None else _in_two_steps(x, length, sign, factor, count)
     result = whole.each(ops.narrow, -1, 0, count)
     return result.real if real else result
 

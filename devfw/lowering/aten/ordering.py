@@ -7,7 +7,7 @@ from typing import Any
 
 from devfw.ir import Node, ops
 from devfw.ir.dtypes import FLOATS, INT32, INT64, DType
-from devfw.lowering.aten.common import along, at_least_1d, aten, axis_of, equal, exp, iota, log
+from devfw.lowering.aten.common import along, at_least_1d, aten, axis_of, equal, exp, iota, isnan, log
 from devfw.lowering.aten.promotion import as_tensor, result_type
 from devfw.lowering.aten.reductions import accumulating
 from devfw.lowering.aten.views import flatten, squeeze, unsqueeze
@@ -79,7 +79,8 @@ def _best_of_groups(groups: Node, largest: bool) -> Node:
     if largest or groups.dtype not in FLOATS:
         return ops.reduce(groups, "max" if largest else "min", [-1])
     groups = ops.widen(groups)
-    least = ops.reduce(ops.where(equal(groups, groups), groups, math.inf), "min", [-1])
+    # The two tests for NaN are unlike, so that each fuses into its reduction and neither is stored.
+    least = ops.reduce(ops.where(isnan(groups), math.inf, groups), "min", [-1])
     return ops.where(ops.reduce(equal(groups, groups), "max", [-1]), least, math.nan)
 
 
