@@ -7,6 +7,7 @@
 layout(constant_id = 6) const bool FIRST = true;
 layout(constant_id = 7) const bool LAST = true;
 layout(constant_id = 8) const bool READS_QUADS = false;  // Then lengths count quads.
+layout(constant_id = 9) const uint UNROLL = 8;
 
 vec4 read_quad(const uint index) { return vec4(0.0); }
 
@@ -21,7 +22,7 @@ Value read_items(const uint index) {
     return read_item(index);
 }
 
-const uint FAN_IN = 8, UNROLL = 8;
+const uint FAN_IN = 8;
 const bool POSITIONAL = KIND == ARGMAX || KIND == ARGMIN;
 
 shared Value partial[THREADS];

@@ -13,7 +13,7 @@ from devfw_vulkan.launch import Launch, float_bits, power_of_two, scratch
 
 KINDS = ("sum", "prod", "max", "min", "argmax", "argmin")  # As in shaders/lib/values.glsl.
 _MAX_LOADS = 8  # Of a row that normalize.comp holds in registers.
-_QUADS_FROM = 256  # A shorter row has too few quads for a team.
+_QUADS_FROM = 64  # A shorter row has too few quads for a team.
 _PARTIAL_BYTES = 16
 _SORTED_AT_ONCE = 4  # By each invocation, in shared memory.
 
@@ -119,6 +119,7 @@ def reduce(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     first = _in_teams(
         "reduce", kernel, device, teams, length, pieces, INTERLEAVED=interleaved, READS_QUADS=quads, LAST=not pieces
     )
+    first.constants["UNROLL"] = 4 if length <= 4 else 8
     if quads:
         expressions.read_quad(first, "read_quad", kernel.operands[0])
     if pieces is None:
