@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import models
@@ -58,16 +59,18 @@ def check(runs: dict[str, Run], expected: np.ndarray) -> None:
             raise SystemExit(f"{name} is wrong: its relative error is {error:.1e}")
 
 
-def medians(runs: dict[str, Run], seconds: float, rounds: int) -> dict[str, float]:
+def medians(
+    runs: dict[str, Run], seconds: float, rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
     """Each contender's median in milliseconds. The first call of each turn warms up, and does not count."""
     times = {name: [] for name in runs}
     for _, (name, run) in itertools.product(range(rounds), runs.items()):
         time.sleep(SETTLE_SECONDS * (len(runs) > 1))
         run()
-        end = time.perf_counter() + seconds / rounds
-        while (start := time.perf_counter()) < end:
+        end = clock() + seconds / rounds
+        while (start := clock()) < end:
             run()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: 1e3 * statistics.median(values) for name, values in times.items()}
 
 

@@ -11,6 +11,7 @@ process.
 import argparse
 import itertools
 import tempfile
+import time
 from pathlib import Path
 
 import models
@@ -124,6 +125,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--dot-product", help="lower devfw's instructions for bytes")
     parser.add_argument("--seconds", type=float, default=3, help="timed for each contender in each row")
     parser.add_argument("--rounds", type=int, default=6, help="turns into which those seconds are divided")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="count processor time, for one thread on a busy machine"
+    )
     parser.add_argument("--exports", type=Path, help="a folder that keeps the exported models between runs")
     return parser.parse_args()
 
@@ -139,8 +143,10 @@ def main(options: argparse.Namespace, exports: Path) -> None:
             columns = ["model", "threads", *(f"{who}, ms" for who in runs)]
             print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
         notes.append(f"{name}: {check(runs, subject.module(*subject.args).numpy())}.")
-        times = medians(runs, options.seconds, options.rounds)
-        print(f"| {name} | {threads} | {' | '.join(f'{time:.2f}' for time in times.values())} |", flush=True)
+        times = medians(
+            runs, options.seconds, options.rounds, time.process_time if options.cpu_time else time.perf_counter
+        )
+        print(f"| {name} | {threads} | {' | '.join(f'{each:.2f}' for each in times.values())} |", flush=True)
     print("Relative L2 distances:", *dict.fromkeys(notes), sep="\n")
 
 

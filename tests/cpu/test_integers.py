@@ -170,8 +170,8 @@ def assert_same_but_for_rare_steps(found, expected):
     assert np.mean(differences > 1e-5) <= 0.002
 
 
-def check(name, path, dot):
-    graph, arrays = built(CASES[name])
+def check(make, path, dot):
+    graph, arrays = built(make)
     plan = plan_for(graph, path, dot=dot)
     assert {product.dtype for product in products_of(plan)} == {INT32}
     assert all("integer" in product.attrs for product in products_of(plan))
@@ -183,7 +183,7 @@ def check(name, path, dot):
 
 @pytest.mark.parametrize("name", CASES)
 def test_best_path(name):
-    check(name, *PATHS[BEST])
+    check(CASES[name], *PATHS[BEST])
 
 
 @pytest.mark.parametrize("path", list(PATHS)[1:])
@@ -191,7 +191,7 @@ def test_best_path(name):
     "name", [name if name in ON_EVERY_PATH else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 )
 def test_lower_paths(name, path):
-    check(name, *PATHS[path])
+    check(CASES[name], *PATHS[path])
 
 
 @pytest.mark.parametrize("name", ["conv", "linear"])
@@ -203,7 +203,7 @@ def test_signed_operands_as_neon_takes_them(name, best, monkeypatch):
         return sum(((a * b).shuffle(range(at, a.lanes, 4)) for at in range(4)), total)
 
     monkeypatch.setattr("devfw_cpu.kernels.integer_gemm.add_dots", add_dots)
-    check(name, isa.GENERIC, dots.Dot("signed stand-in", INT8))
+    check(CASES[name], isa.GENERIC, dots.Dot("signed stand-in", INT8))
 
 
 @pytest.mark.parametrize(("dot", "instruction"), [(dots.SDOT, "sdot"), (dots.PLAIN, "smull")], ids=["sdot", "plain"])
@@ -225,6 +225,15 @@ def test_only_bytes_pass_between_kernels(name, best):
     buffers = [write.place.buffer for kernel in kernels for write in kernel.writes]
     assert {buffer.dtype.itemsize for buffer in buffers if buffer.role == "temporary"} == {1}
     assert len(kernels) == 2 or not name.startswith("residual")
+
+
+def test_a_shortcut_passes_bytes_to_its_sum(best):
+    def make(m):
+        x = qdq(m.input(1, 6, 7, 32), 4)
+        return qdq(qdq(convolved(m, x, 16, (1, 1), padding=0), 1) + qdq(convolved(m, x, 16, (3, 3)), 2), 3)
+
+    buffers = [write.place.buffer for kernel in kernels_of(plan_for(built(make)[0], best)) for write in kernel.writes]
+    assert [buffer.dtype for buffer in buffers if buffer.role == "temporary"] == [UINT8, UINT8]
 
 
 @pytest.mark.parametrize("name", ["matmul-integer", "conv-integer"])
@@ -267,6 +276,13 @@ def test_what_is_not_a_product_of_bytes_stays_in_float(name, best):
     plan = plan_for(graph, best)
     assert [product.dtype for product in products_of(plan)] == [FLOAT32]
     np.testing.assert_allclose(plan.run(arrays)[0], evaluate(graph, arrays)[0], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(PATHS[BEST][1] != dots.AMX, reason="needs AMX")
+def test_a_process_that_is_refused_the_tiles_takes_vnni(best, monkeypatch):
+    monkeypatch.setattr(dots, "may_use_tiles", lambda: False)
+    monkeypatch.delattr("devfw_cpu.kernels.amx.claim_tiles")
+    check(linear(xnnpack, 20, 90, 40), best, dots.AMX)
 
 
 def test_the_option_keeps_floats(best):

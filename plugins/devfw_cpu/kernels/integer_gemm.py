@@ -30,6 +30,7 @@ from devfw_cpu.memory import Empty, round_up, spread
 
 _WIDEST_PIECE = 128
 _LEAST_TILED_DEPTH = 48  # Bytes. A shallower product would be mostly padding to AMX.
+_LEAST_TILED_ROWS = 5  # Fewer wait on memory, which vectors read faster than tiles do.
 
 
 @dataclass(frozen=True)
@@ -109,10 +110,12 @@ class IntegerGemm:
         self._build, self._sizes, self._locate = build, sizes, locate
         self._code = code = build.steps[-1]
         dot, depth = build.machine.dot, sizes.taps * sizes.depth
-        if dot == dots.AMX and (depth < _LEAST_TILED_DEPTH or not dots.may_use_tiles()):
+        # The rows have no say in the weights' layout, so one copy of those serves every size.
+        fills_tiles = dot == dots.AMX and depth >= _LEAST_TILED_DEPTH
+        self._words = round_up(ceil_div(depth, dot.depth), amx.SIDE if fills_tiles else 1)
+        if dot == dots.AMX and not (fills_tiles and sizes.rows >= _LEAST_TILED_ROWS and dots.may_use_tiles()):
             dot = dots.AVX512_VNNI
         self._dot, self._width = dot, code.isa.panel_width(INT32)
-        self._words = round_up(ceil_div(depth, dot.depth), amx.SIDE if dot == dots.AMX else 1)
         self._column_bytes = self._words * dot.depth
         self._block = [apply(_block_rule(dot, build.machine), axis, *sizes) for axis in range(2)]
         grid = (sizes.batches, sizes.rows, sizes.columns)
