@@ -111,6 +111,15 @@ def group_norm(m):
     return ops.permute(ops.reshape(ops.norm(groups, 1e-5, center=True), (2, 36, 35)), (0, 2, 1)) * m.weight(36)
 
 
+def scatter(size, count, columns, combine, unique=False):
+    def make(m):
+        places = m.random.permutation(size)[:count] if unique else m.random.integers(0, size, count) // 9 * 9
+        indices = ops.expand(m.given(places[:, None]), (count, columns))
+        return ops.scatter(m.input(size, columns), indices, m.input(count, columns), 0, combine, unique=unique)
+
+    return make
+
+
 CASES = {
     "matmul-ragged": linear(37, 45, 53),
     "matmul-narrow": linear(20, 9, 3),
@@ -147,6 +156,10 @@ CASES = {
     "softmax": lambda m: ops.softmax(m.input(90, 301) * 3.0, -1),
     "norm": lambda m: ops.norm(m.input(70, 531) + 5.0, 1e-5, center=True) * m.weight(531),
     "group-norm": group_norm,
+    "sum-in-pieces": lambda m: ops.reduce(m.input(70_001, 3), "sum", [0]),
+    "scan-in-pieces": lambda m: ops.scan(m.given(m.random.integers(-9, 9, (2, 70_001))), "sum", 1),
+    "scatter-rows": scatter(101, 3000, 24, "add"),
+    "scatter-unique": scatter(50_001, 40_001, 1, "replace", unique=True),
     "pool": lambda m: ops.pool(m.input(2, 21, 23, 19), "max", (3, 3), (2, 2), [(1, 1)] * 2, (1, 1)),
     "transpose": lambda m: ops.permute(m.input(3, 131, 277), (0, 2, 1)) + 1.0,
     "channels-last": lambda m: ops.permute(m.input(2, 3, 70, 71), (0, 2, 3, 1)),

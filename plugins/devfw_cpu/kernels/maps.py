@@ -4,16 +4,18 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from devfw.ir.dtypes import FLOAT32, DType
-from devfw.kit import Expr, Layout, Place, Write, always, ceil_div, now, places, varies
+from devfw.kit import Expr, Layout, Place, Write, always, bucket, ceil_div, now, places, varies
 from devfw_cpu.codegen.pointwise import OPS
 from devfw_cpu.codegen.values import transpose
 from devfw_cpu.kernels.access import Cursor, evaluate, evaluate_all, finish, is_cheap, store, touched
-from devfw_cpu.kernels.step import TASK_ELEMENTS, Build, lanes_dividing
+from devfw_cpu.kernels.step import TASK_ELEMENTS, Build, Span, lanes_dividing
 from devfw_cpu.memory import round_up
 
 _TRANSPOSED_RUN = 128  # A strided walk touches this many cache lines before it comes back to the first.
+_COLUMNS = 16  # The fewest of a scatter's that a task takes: a cache line.
 _SQUARE = 8  # The side of a block that is transposed in registers.
 
 
@@ -103,8 +105,19 @@ def staged(build: Build, operand: Expr, size: int, dtype: DType) -> Place:
     return place
 
 
+def _shares_of_line(build: Build, shape: tuple[int, int, int]) -> int:
+    """Among how many tasks each line of a scatter is divided, where lines are too few for the threads."""
+    node, threads = build.anchor, build.machine.threads
+    if threads == 1 or math.prod(shape) < threads * TASK_ELEMENTS:
+        return 1
+    # Each task reads all the indices. That pays if an update is a row, or among many threads if it misses the cache.
+    if not node.attrs["unique"] and shape[2] < _COLUMNS and (threads < 8 or node.nbytes < build.machine.l2_bytes):
+        return 1
+    return ceil_div(threads, bucket(shape[0]) * ceil_div(bucket(shape[2]), _COLUMNS))
+
+
 def generate_scatter(build: Build) -> None:
-    """Each task owns whole lines along the axis, so updates of one element apply in order."""
+    """Each task owns whole lines, or a stretch of their destination, so updates of one element apply in order."""
     node, (indices, updates), ((place, _),) = build.anchor, build.kernel.operands, build.kernel.writes
     axis, combine, count = node.attrs["axis"], node.attrs["combine"], node.inputs[1].shape[node.attrs["axis"]]
     target = (math.prod(node.shape[:axis]), node.shape[axis], math.prod(node.shape[axis + 1 :]))
@@ -113,17 +126,24 @@ def generate_scatter(build: Build) -> None:
         _check_indices(build, indices, shape, node.shape[axis])
     code = build.step()
     lanes = lanes_dividing(target[2], code.isa.lanes(node.dtype)) if _is_uniform(indices, shape) else 1
-    outer_span, inner_span = code.divide(shape[::2], build.blocks(shape[::2], cost=count, unit=16))
+    shares, unique = _shares_of_line(build, shape), node.attrs["unique"]
+    planes, columns = build.blocks(shape[::2], cost=count, unit=_COLUMNS)
+    shared = count if unique else target[1]
+    outer_span, share, inner_span = code.divide(
+        (shape[0], shared, shape[2]), (planes, ceil_div(shared, shares), columns)
+    )
     with (
         code.loop(*outer_span) as outer,
-        code.loop(0, code.size(count)) as entry,
+        code.loop(*share if unique else Span(0, code.size(count))) as entry,
         code.loop(*inner_span, lanes) as inner,
     ):
-        index, value = evaluate_all(code, [indices, updates], Cursor(shape, (outer, entry, inner), lanes))
-        at = Cursor(target, (outer, code.checked(index.lane(0), target[1], node.source), inner), lanes)
-        if combine != "replace":
-            value = OPS[combine](evaluate(code, Expr("load", value.dtype, place=place), at), value)
-        store(code, place, at, value)
+        source = Cursor(shape, (outer, entry, inner), lanes)
+        index = code.checked(evaluate_all(code, [indices], source)[0].lane(0), target[1], node.source)
+        with nullcontext() if unique or shares == 1 else code.when((index >= share.start) & (index < share.stop)):
+            at, (value,) = Cursor(target, (outer, index, inner), lanes), evaluate_all(code, [updates], source)
+            if combine != "replace":
+                value = OPS[combine](evaluate(code, Expr("load", value.dtype, place=place), at), value)
+            store(code, place, at, value)
 
 
 def _is_uniform(indices: Expr, shape: tuple[int, int, int]) -> bool:

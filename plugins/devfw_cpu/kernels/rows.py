@@ -123,14 +123,20 @@ class Rows:
             total.value = combine(total.value, convert(run.value, wide))
         return convert(total.value if self._across else total.value.fold(combine), dtype)
 
+    def piece_span(self, piece: Value) -> Span:
+        return Span(piece * _PIECE, (piece * _PIECE + _PIECE).at_most(self.code.size(self.length)))
+
+    def at_piece(self, piece: Value) -> Cursor:
+        shape = (*self._shape, ceil_div(self.length, _PIECE))
+        return Cursor(shape, (*self._row, piece), self.lanes if self._across else 1, 1)
+
     def fold_pieces(self, kind: str) -> Buffer:
         """Combine each piece of each row apart."""
-        code, pieces = self.code, ceil_div(self.length, _PIECE)
+        pieces = ceil_div(self.length, _PIECE)
         partials = self._build.workspace(self.dtype, math.prod(self._shape) * pieces)
         with self.each(pieces) as piece:
-            span = Span(piece * _PIECE, (piece * _PIECE + _PIECE).at_most(code.size(self.length)))
-            at = Cursor((*self._shape, pieces), (*self._row, piece), self.lanes if self._across else 1, 1)
-            store(code, Place(partials, Layout.contiguous(partials.size)), at, self.fold(kind, self.read, span=span))
+            total = self.fold(kind, self.read, span=self.piece_span(piece))
+            store(self.code, Place(partials, Layout.contiguous(partials.size)), self.at_piece(piece), total)
         return partials
 
     def write(self, position: Value, result: Value) -> None:
@@ -160,11 +166,18 @@ def generate_reduce(build: Build) -> None:
 
 
 def generate_scan(build: Build) -> None:
-    rows, kind = Rows(build, along=False, cost=4), build.anchor.attrs["kind"]
+    """Threads share a long row of integers, such as the ranks of a mask. Floats would depend on the division."""
+    node, kind = build.anchor, build.anchor.attrs["kind"]
+    is_shared = node.dtype not in FLOATS and build.machine.threads > 1 and node.shape[-1] >= 4 * _PIECE
+    partials = Rows(build).fold_pieces(kind) if is_shared else None
+    rows = Rows(build, along=False, cost=4)
     code, wide = rows.code, exact_type(kind, rows.dtype)
-    with rows.each():
+    with rows.each(ceil_div(rows.length, _PIECE) if partials else 1) as piece:
         total = code.variable(code.constant(identity(kind, wide), wide, rows.lanes))
-        with rows.elements() as (count, position):
+        if partials:
+            with code.loop(0, piece) as earlier:
+                total.value = COMBINE[kind](total.value, evaluate(code, load(partials), rows.at_piece(earlier)))
+        with rows.elements(rows.piece_span(piece) if partials else None) as (count, position):
             total.value = COMBINE[kind](total.value, convert(rows.read(count, position), wide))
             rows.write(position, convert(total.value, rows.dtype))
 
