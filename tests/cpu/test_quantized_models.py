@@ -37,7 +37,15 @@ def assert_as_in_float(source, inputs, graphs):
 
 @pytest.mark.parametrize(
     "name",
-    ["pertensor_xnnpack", "mobile_int8", "static_xnnpack", "static_vulkan", "static_portable", "dynamic8_portable"],
+    [
+        "pertensor_xnnpack",
+        "mobile_int8",
+        "static_xnnpack",
+        "static_vulkan",
+        "static_portable",
+        "dynamic8_portable",
+        "dynamic8_xnnpack",
+    ],
 )
 def test_pte_files(name, graphs):
     program = devfw.Program.read(pte(name))

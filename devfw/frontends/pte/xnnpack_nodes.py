@@ -13,6 +13,7 @@ from typing import TypeAlias
 from devfw.errors import ProgramError, Unsupported
 from devfw.frontends.pte.builder import Builder
 from devfw.frontends.pte.xnnpack_values import Value
+from devfw.ir.dtypes import FLOAT32, INT8
 from devfw.program import Argument
 from devfw.program.binary import Table
 
@@ -42,8 +43,11 @@ class Fields:
     def pair(self, slot: int) -> tuple[int, int]:
         return self.number(slot), self.number(slot + 1)
 
+    def declared(self, slot: int) -> Value:
+        return self._declared(self.number(slot))
+
     def dims(self, slot: int) -> tuple[int, ...]:
-        return self._declared(self.number(slot)).dims
+        return self.declared(slot).dims
 
     def tensor(self, slot: int) -> Argument:
         self.operands.append(self._read(self.number(slot)))
@@ -96,6 +100,9 @@ def _prelu(node: Fields) -> Results:
 
 def _fully_connected(node: Fields) -> Results:
     x = node.tensor(0)
+    has_byte_factors = node.declared(0).is_dynamically_quantized and node.declared(1).dtype == INT8
+    if has_byte_factors and node.builder.node(x).dtype == FLOAT32:
+        x = node.builder.call("xnnpack.round_rows.default", x)
     weight = node.like(1, x)
     if node.number(4) & _TRANSPOSE_RIGHT:
         weight = node.builder.permute(weight, (1, 0))

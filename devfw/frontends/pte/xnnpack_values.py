@@ -1,7 +1,8 @@
 """The values of an XNNPACK graph, and how quantized ones become floats.
 
 A quantized activation is held as the float that it stands for, and is rounded to its grid wherever the graph would
-have stored it. A dynamically quantized one is not rounded at all. Quantized weights stay packed.
+have stored it. A dynamically quantized one is rounded only for a linear layer with 8-bit weights, which can then
+multiply integers. Quantized weights stay packed.
 """
 
 from __future__ import annotations

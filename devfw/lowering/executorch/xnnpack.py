@@ -3,9 +3,10 @@
 import numpy as np
 
 from devfw.ir import Node, ops
-from devfw.ir.dtypes import FLOAT32, INT32, INT64
+from devfw.ir.dtypes import FLOAT32, INT8, INT32, INT64
 from devfw.ir.ops.heavy import Padding
 from devfw.lowering.aten.common import Ints, clip, positions
+from devfw.lowering.executorch import quantized
 from devfw.lowering.table import lowers
 
 
@@ -14,6 +15,16 @@ def round_to_grid(x: Node, scale: float, zero_point: int, low: int, high: int) -
     """Quantize and dequantize, without leaving float32."""
     steps = ops.pointwise("round", ops.cast(x, FLOAT32) * (1 / scale))
     return clip(steps, low - zero_point, high - zero_point) * scale
+
+
+@lowers("xnnpack.round_rows.default")
+def round_rows(x: Node) -> Node:
+    """Quantize each row to the int8 grid that fits its range, and dequantize it."""
+    if not x.size:
+        return x
+    parameters = quantized.choose_per_token(x, INT8)
+    codes = quantized.quantize_per_token(x, parameters[0], parameters[1], -128, 127, INT8)
+    return quantized.dequantize_per_token(codes, parameters[0], parameters[1], -128, 127, INT8)
 
 
 @lowers("xnnpack.max_pool2d.default")
