@@ -24,10 +24,10 @@ layout(constant_id = 14) const bool WHOLE_A = true;
 layout(constant_id = 15) const bool WHOLE_B = true;
 layout(constant_id = 16) const uint WINDOW_RANK = 0;  // 0 for a matmul; a 1-D convolution comes as 2-D.
 layout(constant_id = 18) const uint BAND = 1;  // So many rows of tiles are walked together, and share B in the cache.
-layout(constant_id = 19) const uint EVEN = 0;  // Whether the depth is a whole number of steps.
-layout(constant_id = 20) const bool WRITES_FOUR = false;
-layout(constant_id = 21) const bool TAP_BITS = false;
-layout(constant_id = 22) const bool INSIDE = false;
+layout(constant_id = 19) const bool EVEN = false;  // Whether the depth is a whole number of steps.
+layout(constant_id = 20) const bool REFETCHES = false;  // With EVEN: the last step fetches itself, and none branches.
+layout(constant_id = 21) const bool WRITES_FOUR = false;  // See `write_in_fours`.
+layout(constant_id = 22) const bool TAP_BITS = false;  // For 2-D windows of up to 16 a side. See `inside`.
 
 SIZE(rows)
 SIZE(columns)
@@ -121,11 +121,10 @@ uint bits_inside(const uvec3 corner) {
 // Rows and columns past the edge repeat the last one: their sums are never written.
 void locate(const uint batch, const uint first_m, const uint first_n) {
     [[unroll]] for (uint i = 0; i < A_LOADS; ++i) {
-        const uint own = first_m + row_of_line(THREAD / STEP_CHUNKS + i * LOAD_ROWS), m = INSIDE ? own : min(own, rows() - 1);
+        const uint m = min(first_m + row_of_line(THREAD / STEP_CHUNKS + i * LOAD_ROWS), rows() - 1);
         a_start[i] = batch * a_batch_stride();
         if (WINDOW_RANK == 0) {
             a_start[i] += m * depth();
-            if (INSIDE && i > 0) a_start[i] = a_start[0] + i * (LOAD_ROWS * depth());
         } else {
             const uvec4 at = window_at(m);
             corner[i] = at.yzw;
@@ -136,7 +135,6 @@ void locate(const uint batch, const uint first_m, const uint first_n) {
     [[unroll]] for (uint i = 0; i < B_LOADS; ++i) {
         const uint n = first_n + column_of_line(THREAD / STEP_CHUNKS + i * LOAD_ROWS);
         b_start[i] = (batch * columns() + min(n, columns() - 1)) * b_pitch();
-        if (INSIDE && i > 0) b_start[i] = b_start[0] + i * (LOAD_ROWS * b_pitch());
     }
 }
 
@@ -152,7 +150,7 @@ void fetch_window(const uint first_k, const uint end) {
         const uint needed = 1u << tap.z / dilation().y | 0x10000u << tap.w / dilation().z;
         [[unroll]] for (uint i = 0; i < A_LOADS; ++i) {
             const bool is_inside = TAP_BITS ? (inside[i] & needed) == needed : all(lessThan(corner[i] + tap.yzw, image()));
-            if (all(bvec3(EVEN != 0 || k < end, loads_row(i, TILE_M), is_inside))) {
+            if (all(bvec3(EVEN || k < end, loads_row(i, TILE_M), is_inside))) {
                 const uvec4 got = read_a(a_start[i] + tap.x);
                 a_ahead[i] = WHOLE_A ? got : with_element(a_ahead[i], element, got.x);
             }
@@ -162,7 +160,7 @@ void fetch_window(const uint first_k, const uint end) {
 
 void fetch(const uint first_k, const uint end) {
     const uint k = first_k + THREAD % STEP_CHUNKS * CHUNK;
-    const int left = EVEN != 0 ? int(CHUNK) : int(end - k);
+    const int left = EVEN ? int(CHUNK) : int(end - k);
     fetch_blocks(first_k, end);
     [[unroll]] for (uint i = 0; i < (ACROSS_B == 0 ? B_LOADS : 0); ++i) {
         if (CODE_BITS == 0) b_ahead[i] = weight_chunk(b_start[i] + k, loads_row(i, TILE_N) ? left : 0);
@@ -215,11 +213,7 @@ void main() {
     const uint tile_m = remainder(line, batch, tiles_m()), band = tile_m - tile_m % BAND;
     const uint in_band = tile_m % BAND * tiles_n().x + remainder(tile_index, line, tiles_n());
     const uint height = BAND == 1 ? 1 : min(BAND, tiles_m().x - band);
-    uint first_m = (band + in_band % height) * TILE_M, first_n = in_band / height * TILE_N;
-    if (INSIDE) {
-        first_m = min(first_m, rows() - TILE_M);
-        first_n = min(first_n, columns() - TILE_N);
-    }
+    const uint first_m = (band + in_band % height) * TILE_M, first_n = in_band / height * TILE_N;
     const uint begin = split * split_depth(), end = SPLIT ? min(begin + split_depth(), depth()) : depth();
     const uint out_start = batch * out_batch_stride();
     const uint partials = tile_index * splits().x * TILE_M * QUADS;
@@ -235,8 +229,8 @@ void main() {
     [[dont_unroll]] for (uint k = begin; k < end; k += STEP) {
         publish(k);
         barrier();
-        if (EVEN == 2) fetch(min(k + STEP, end - STEP), end);
-        else if (EVEN == 0 || k + STEP < end) fetch(k + STEP, end);
+        if (REFETCHES) fetch(min(k + STEP, end - STEP), end);
+        else if (!EVEN || k + STEP < end) fetch(k + STEP, end);
         multiply_step();
         barrier();
     }

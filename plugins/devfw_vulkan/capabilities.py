@@ -39,7 +39,6 @@ class Capabilities:
     float_atomics: bool  # Whether scatters may add floats atomically, and so in any order.
     preserves_inf_nan: bool
     software: bool
-    subgroups_are_vectors: bool  # As on a software driver, whatever the Target says of it.
     splits: bool  # Whether workgroups may share a tile: see shaders/lib/splits.glsl.
     is_unified: bool  # Whether the host and the device have the same memory.
     corrections: tuple[tuple[tuple[int, ...], float], ...] = ()  # Tilings, with their timings over their estimates.
@@ -83,7 +82,6 @@ class Capabilities:
             float_atomics=lower("supports_float32_atomic_add"),
             preserves_inf_nan=lower("preserves_inf_nan"),
             software=attrs["device_type"] == "software",
-            subgroups_are_vectors=real["device_type"] == "software",
             # A software driver gains nothing, and before Metal 3.2 one workgroup need not see what another wrote.
             splits=attrs["device_type"] != "software" and "MoltenVK" not in (real["driver_name"], attrs["driver_name"]),
             is_unified=attrs["device_type"] in ("integrated", "software") and lower("mappable_memory_size") > 0,

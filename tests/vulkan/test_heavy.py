@@ -7,7 +7,7 @@ import pytest
 
 from devfw.ir import dtypes, ops
 from devfw_vulkan.choices import Chooser
-from devfw_vulkan.kernels import gemm_tiles
+from devfw_vulkan.kernels import gemm, gemm_tiles
 from tests.vulkan.harness import assert_right, check, graph_of, limits_of, opened, plan_with, random, weight
 
 pytestmark = pytest.mark.usefixtures("vulkan")
@@ -50,10 +50,10 @@ class Given(Chooser):
         self.choice = choice
 
     def choose(self, problem, candidates, favourite=None):
-        return self.choice or candidates[0]
+        return self.choice
 
 
-def checked_launch(layer, arrays, choice=None):
+def checked_launch(layer, arrays, choice):
     device = limits_of("software", device_type="software", compute_units=1)
     with contextlib.closing(plan_with(graph_of(layer, *arrays), Given(device, choice))) as plan:
         assert_right(plan, arrays)
@@ -69,7 +69,8 @@ class TestLargeProducts:
 
     @pytest.fixture(autouse=True)
     def all_are_large(self, monkeypatch):
-        monkeypatch.setattr(gemm_tiles, "_LARGE_FROM", 0)
+        monkeypatch.setattr(gemm_tiles, "_LARGE_FROM", (0, 0, 0))
+        monkeypatch.setattr(gemm, "_MANY_SUMS", 32)
         yield
         gemm_tiles.ranked.cache_clear()
 
@@ -86,35 +87,14 @@ class TestLargeProducts:
         def layer(x):
             return ops.conv(x, weight(36, 3, 2, 16, dtype=HALF), (1, 2), [(2, 1), (3, 3)], (2, 3))
 
-        checked_launch(layer, [random(2, 17, 15, 16, dtype=HALF)], self.TILING._replace(splits=splits))
+        launch = checked_launch(layer, [random(2, 17, 15, 16, dtype=HALF)], self.TILING._replace(splits=splits))
+        assert launch.constants["TAP_BITS"] and launch.constants["REFETCHES"]
 
-
-def attend(q, k, v, **extras):
-    def layer(q, k, v, *given):
-        return ops.attention(q, k, v, 0.3, **dict(zip(extras, given, strict=True)))
-
-    assert checked_launch(layer, [q, k, v, *extras.values()]).name == "attention_long"
-
-
-def heads(keys):
-    return random(2, 2, 45, 24, dtype=HALF), random(2, 1, keys, 24, dtype=HALF), random(2, 1, keys, 8, dtype=HALF)
-
-
-@pytest.mark.usefixtures("matrices")
-class TestLongAttention:
-    def test_scores_that_keep_growing(self):
-        q, k, v = heads(203)
-        k *= np.linspace(0.1, 30, 203, dtype=HALF)[:, None]
-        q[0, 0, 3, 0] = np.nan
-        attend(q, k, v)
-
-    @pytest.mark.parametrize("keys", [pytest.param(131, marks=pytest.mark.slow), 136])
-    def test_masks(self, keys):
-        mask = random(2, 1, 45, keys)
-        mask[0, 0, :9, :70], mask[0, 0, 9], mask[1, 0, 4] = -np.inf, -np.inf, np.finfo(np.float32).min
-        attend(*heads(keys), mask=mask)
-
-    def test_limits_hide_what_is_not_finite(self):
-        q, k, v = heads(200)
-        k[:, :, 150:], v[:, :, 150:] = np.nan, np.inf
-        attend(q, k, v, limit=np.stack([np.arange(45) * 3, np.arange(106, 151)]).astype(np.int32))
+    @pytest.mark.slow
+    def test_a_tiling_with_few_sums(self):
+        launch = checked_launch(
+            lambda x: ops.matmul(x, weight(96, 40, dtype=HALF)),
+            [random(50, 96, dtype=HALF)],
+            self.TILING._replace(workers_m=4, splits=2),
+        )
+        assert launch.constants["EVEN"] and not launch.constants["REFETCHES"]

@@ -63,7 +63,7 @@ class Tiling(NamedTuple):
         return ceil_div(problem.keys, self.keys * self.splits)
 
 
-def problem_of(node: Node) -> Problem:
+def _problem(node: Node) -> Problem:
     q, k, v = node.inputs[:3]
     rows = q.shape[1] // k.shape[1] * q.shape[2]
     return Problem(k.shape[0] * k.shape[1], rows, k.shape[2], int(k.shape[3]), int(v.shape[3]), q.dtype == FLOAT16)
@@ -153,7 +153,7 @@ def _ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
 
 def fits(node: Node, device: Capabilities) -> bool:
     """False where the heads are too wide for shared memory."""
-    problem = problem_of(node)
+    problem = _problem(node)
     keys = bucket(problem.keys, _SOFTWARE_KEYS) if device.software else 1  # Nothing else that may vary has a say.
     return bool(_ranked(problem._replace(heads=1, rows=1, keys=keys), device))
 
@@ -161,7 +161,7 @@ def fits(node: Node, device: Capabilities) -> bool:
 def launches(kernel: Kernel, chooser: Chooser) -> list[Launch]:
     node, device = kernel.anchor, chooser.device
     assert node is not None
-    problem, extras = problem_of(node), dict(zip(node.attrs["extras"], kernel.operands[3:], strict=True))
+    problem, extras = _problem(node), dict(zip(node.attrs["extras"], kernel.operands[3:], strict=True))
     largest = problem.bucketed()
     costs, cap = _ranked(largest, device), node.attrs["softcap"]
     tiling = chooser.choose_by_cost(("attention", *largest), costs, lambda t: (problem[3:], t[:-1], t.splits > 1))

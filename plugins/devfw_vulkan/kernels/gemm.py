@@ -17,6 +17,8 @@ from devfw_vulkan.launch import Launch
 
 Operand = Expr | Across
 
+_MANY_SUMS = 128  # Of an invocation. Then a branch around the loads costs more than one step's loads do.
+
 
 def matrix_constants(device: Capabilities) -> dict[str, int]:
     assert device.matrix is not None
@@ -53,12 +55,15 @@ def _padded(weight: Node, chunk: int) -> tuple[Expr, int]:
 def _shortcuts(kernel: Kernel, problem: Problem, tiling: Tiling, device: Capabilities) -> dict[str, int]:
     """The constants of gemm.comp that pay in a large product."""
     assert kernel.anchor is not None
-    window = kernel.anchor.inputs[1].shape[1:-1]
+    if problem.windowed and tiling.workers_m * tiling.workers_n >= 16:  # These were timed as faster without.
+        return {}
+    window, even = kernel.anchor.inputs[1].shape[1:-1], always(problem.depth % (tiling.step_chunks * tiling.chunk), 0)
     pass_quads = tiling.tile_m * tiling.tile_n // 4 // tiling.shared_memory(device)[1]
     has_fours = problem.columns % 4 == 0 and pass_quads % (4 * tiling.threads(device)) == 0
     return {
         "BAND": 8,
-        "EVEN": always(problem.depth % (tiling.step_chunks * tiling.chunk), 0),
+        "EVEN": even,
+        "REFETCHES": even and tiling.sums(device) >= _MANY_SUMS,
         "WRITES_FOUR": has_fours and tiling.splits == 1,
         "TAP_BITS": problem.windowed and len(window) < 3 and max(window) <= 16,
     }

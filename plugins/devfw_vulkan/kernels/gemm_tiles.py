@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from devfw_vulkan.capabilities import Capabilities
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 _LEAST_BUCKET = 32  # Smaller sizes take the same few tiles.
-_LARGE_FROM = 6.5e8  # Multiplications. Below it, a product takes hardly longer than its latencies.
+_LARGE_FROM = (256, 64, 2.5e8)  # Rows, columns and multiplications. With fewer, latencies count for most.
 _MAX_STEPS = 2048  # Mesa ends an invocation's loops after 65,535 iterations in all.
 
 # The tilings that won among some 40 of each kind, on ResNet, MobileNet, ViT and BERT at batch 1 to 16. Few tilings mean
@@ -49,15 +50,14 @@ _COOPERATIVE = (
     (128, 64, 8, 4, 2, 1),
     (128, 128, 8, 4, 4, 1),
 )
-# For large products. A subgroup with 64 by 64 sums reads shared memory least.
+# The winners among 18 on large products. A subgroup with 64 by 64 sums, as in the fifth, reads shared memory least.
 _LARGE = (
-    (32, 64, 8, 2, 4, 2),
-    (64, 32, 8, 4, 2, 1),
     (64, 64, 8, 2, 2, 1),
-    (64, 128, 8, 2, 2, 1),
-    (128, 64, 8, 2, 2, 1),
+    (64, 64, 16, 2, 2, 2),
+    (64, 128, 8, 2, 4, 1),
+    (128, 64, 8, 4, 2, 1),
     (128, 128, 8, 2, 2, 1),
-    (128, 128, 8, 4, 2, 1),
+    (128, 128, 8, 4, 4, 1),
 )
 # For 128 registers or fewer. None of these has been timed: they are the largest that Intel's compiler does not spill.
 _OUTER = (
@@ -122,7 +122,9 @@ _SCALAR_COSTS = Costs(4.7e-6, 4e-6, 7.1e-5, 4.2e-5, 4.5e-4, 7.7e-4, 3e-4, 7.3e-4
 _COOPERATIVE_COSTS = Costs(
     1.2e-8, 9.1e-6, 7.2e-5, 1.2e-4, 1.6e-3, 1e-4, 2.6e-4, 4.3e-5, 0.29, 0.36, 0.23, 2, 0.12, 0.12
 )
-_LARGE_COSTS = _COOPERATIVE_COSTS._replace(product=1.2e-7, write=0.08)
+_LARGE_COSTS = Costs(
+    4.1e-7, 3.7e-6, 8.6e-5, 7.1e-5, 1.6e-3, 2.8e-5, 5.1e-4, 2.5e-5, 0.079, 0.24, 0.013, 3, 0.11, 0.0075
+)
 
 
 class Problem(NamedTuple):
@@ -194,7 +196,9 @@ class Tiling(NamedTuple):
 def is_large(problem: Problem, device: Capabilities) -> bool:
     """Whether it gets the tilings and the shortcuts that have been timed on large products of halves."""
     is_plain = problem.halves and problem.run == 8 and not any(problem.across) and device.family.is_measured
-    return is_plain and not problem.packed and math.prod(problem.bucketed()[:4]) >= _LARGE_FROM
+    largest = problem.bucketed()
+    sizes = largest.rows, largest.columns, math.prod(largest[:4])
+    return is_plain and not problem.packed and all(map(operator.ge, sizes, _LARGE_FROM))
 
 
 def has_outer_products(device: Capabilities) -> bool:
@@ -212,13 +216,14 @@ def possible(cooperative: bool, device: Capabilities, large: bool = False) -> li
         listed = _EIGHT_ROWS if device.family.is_lean and m == 8 else _LARGE if large else _COOPERATIVE
     else:
         listed = _OUTER if has_outer_products(device) else _LEAN_SCALAR if device.family.is_lean else _SCALAR
-    return [
+    fitting = [
         tiling
         for tiling in (Tiling(int(cooperative), *numbers) for numbers in listed)
         if tiling.threads(device) <= device.threads
         and 16 * tiling.shared_memory(device)[0] <= device.shared_bytes
         and not (tiling.tile_m % (tiling.workers_m * m) or tiling.tile_n % (tiling.workers_n * n))
     ]
+    return possible(cooperative, device) if large and not fitting else fitting
 
 
 def _registers(problem: Problem, tiling: Tiling, device: Capabilities) -> int:

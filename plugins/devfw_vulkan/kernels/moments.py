@@ -12,7 +12,7 @@ from devfw_vulkan.launch import Launch, float_bits, power_of_two, scratch
 _MOST_LANES = 16  # Their quads fill a cache line, even of halves.
 _LOADS = 8  # That an invocation of moments.comp has in flight.
 _MOST_LOADS = 1024  # Of an invocation, which bounds the rounding errors of its sums.
-_WORKGROUPS_PER_UNIT = 8
+_WORKGROUPS_PER_UNIT = 4
 _SEARCHED_NODES = 64
 _KEEP_AXES = opset.POINTWISE | {"cast", "concat", "pad", "slice", "gather"}
 
