@@ -65,12 +65,12 @@ def checked_launch(layer, arrays, choice):
 class TestLargeProducts:
     """Neither side is a whole number of tiles, and the last band of tiles is short."""
 
-    TILING = gemm_tiles.Tiling(1, 32, 32, 2, 2, 2, 1)
+    TILING = gemm_tiles.Tiling(1, 64, 32, 2, 2, 2, 1)  # It suits matrices of 8 and of 16.
 
     @pytest.fixture(autouse=True)
     def all_are_large(self, monkeypatch):
         monkeypatch.setattr(gemm_tiles, "_LARGE_FROM", (0, 0, 0))
-        monkeypatch.setattr(gemm, "_MANY_SUMS", 32)
+        monkeypatch.setattr(gemm, "_MANY_SUMS", 0)
         yield
         gemm_tiles.ranked.cache_clear()
 
@@ -79,7 +79,7 @@ class TestLargeProducts:
         def layer(x, residual):
             return ops.cast(ops.matmul(x, weight(2, depth, 76, dtype=HALF)) + weight(76) + residual, HALF)
 
-        launch = checked_launch(layer, [random(2, 333, depth, dtype=HALF), random(2, 333, 76)], self.TILING)
+        launch = checked_launch(layer, [random(2, 601, depth, dtype=HALF), random(2, 601, 76)], self.TILING)
         assert launch.constants["WRITES_FOUR"]
 
     @pytest.mark.parametrize("splits", [1, pytest.param(3, marks=pytest.mark.slow)])
@@ -91,7 +91,8 @@ class TestLargeProducts:
         assert launch.constants["TAP_BITS"] and launch.constants["REFETCHES"]
 
     @pytest.mark.slow
-    def test_a_tiling_with_few_sums(self):
+    def test_a_tiling_with_few_sums(self, monkeypatch):
+        monkeypatch.setattr(gemm, "_MANY_SUMS", 1000)
         launch = checked_launch(
             lambda x: ops.matmul(x, weight(96, 40, dtype=HALF)),
             [random(50, 96, dtype=HALF)],
