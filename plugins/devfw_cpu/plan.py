@@ -13,6 +13,7 @@ from devfw.kit import Buffer, Kernel
 from devfw_cpu import memory
 from devfw_cpu.codegen.jit import Routine
 from devfw_cpu.compiler import Compiled, CompiledStep, Compiler, CpuPolicy
+from devfw_cpu.deep import split_deep_products
 from devfw_cpu.host import Machine
 from devfw_cpu.integers.products import use_integers
 from devfw_cpu.integers.rounding import shorten_rounding
@@ -62,7 +63,7 @@ def _constants(compiler: Compiler, compiled: Compiled) -> Iterator[tuple[Constan
 
 class Plan:
     def __init__(self, graph: Graph, machine: Machine, device: Device, store: Store, *, fuse: bool) -> None:
-        graph = kit.sum_single_columns(graph)
+        graph = split_deep_products(kit.sum_single_columns(graph))
         graph = use_integers(graph, machine.dot) if machine.integers else graph
         schedule = kit.schedule(graph, CpuPolicy(fusion=fuse))
         self._device, self._threads = device, machine.threads

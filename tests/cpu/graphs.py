@@ -131,6 +131,8 @@ CASES = {
     "matmul-float16": linear(19, 1030, 41, FLOAT16),
     "matmul-two-activations": lambda m: ops.matmul(m.input(3, 40, 50), ops.permute(m.input(3, 70, 50), (0, 2, 1))),
     "matmul-one-column": lambda m: ops.matmul(m.input(2, 3, 40001), m.input(2, 40001, 1)),
+    "matmul-in-pieces": lambda m: ops.matmul(m.input(2, 5, 17_001), m.input(2, 17_001, 7)),
+    "matmul-gram": lambda m: ops.matmul(ops.permute(x := m.input(16_384, 9, dtype=FLOAT16), (1, 0)), x),
     "matvec": linear(1, 300, 1000),
     "matvec-bfloat16": linear(3, 129, 75, BFLOAT16),
     "matvec-int4": quantized(1, 256, 100, 4, 32),
