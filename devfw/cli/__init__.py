@@ -56,7 +56,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run PyTorch and ExecuTorch models on any GPU, or on the CPU."""
+    """Run PyTorch, ExecuTorch, ONNX and GGUF models on any GPU, or on the CPU."""
     if verbose:
         logging.basicConfig(format="%(name)s: %(message)s")
         for name in ("devfw", *(f"devfw_{backend}" for backend in registry.names())):
