@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ from devfw.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 from devfw.language import chunks, pages
 from devfw.language.steps import CACHE, MOVES, STATE, Steps
 from devfw.program import Dim, Method, Program
-from devfw.runtime import Model, overflow
+from devfw.runtime import overflow
+from devfw.runtime.growing import GrowingModel
 from devfw.runtime.method import ReadyMethod
 from devfw.runtime.placement import Placement
 
@@ -26,25 +26,6 @@ _PADDING_STEP = 32
 IDLE = -1
 
 _log = logging.getLogger(__name__)
-
-
-class _Growing(Model):
-    """A model whose methods are made when first called. A start then plans only what the first token needs."""
-
-    def made(self, name: str, make: Callable[[], Method]) -> ReadyMethod:
-        if name not in self._methods:
-            self._methods[name] = ReadyMethod(dataclasses.replace(make(), name=name), self._session, False)
-        return self._methods[name]
-
-    def prepare(self, method: ReadyMethod, other_lengths: Sequence[int]) -> None:
-        """Given other lengths than that of its example, its first plan is one for any length."""
-        try:
-            for length in other_lengths:
-                method._procedure.first_runner.remember([np.zeros(length, np.int64)] * 2)
-            self._session.report(method._prepare())
-        except BaseException:
-            self.close()
-            raise
 
 
 def cache_type(placement: Placement) -> DType:
@@ -65,12 +46,14 @@ class Decoder:
 
     def _open(self, placement: Placement) -> None:
         steps = self.steps
-        self.model = _Growing(Program({}, steps.program.weights, steps.first_state(cache_type(placement))), placement)
+        program = Program({}, steps.program.weights, steps.first_state(cache_type(placement)))
+        self.model = GrowingModel(program, placement)
         with pages.let_go(steps.program.weights.values()):
             if steps.states or self.chunk == 1:
-                self.model.prepare(self._for_rows(1, greedy=True), ())
+                self.model.prepare(self._for_rows(1, greedy=True))
             else:
-                self.model.prepare(self._for_a_prompt(), (_PADDING_STEP, CHUNK))
+                prompts = ([np.zeros(length, np.int64)] * 2 for length in (_PADDING_STEP, CHUNK))
+                self.model.prepare(self._for_a_prompt(), prompts)
 
     @functools.cached_property
     def _chunked(self) -> chunks.Chunked | None:

@@ -57,15 +57,15 @@ def test_methods_share_weights_and_state_in_a_file(tmp_path):
 
 
 def test_a_call_that_runs_in_torch_is_saved_too(tmp_path):
-    class Spectrum(torch.nn.Module):
+    class Inverse(torch.nn.Module):
         def forward(self, x):
-            return torch.fft.rfft(x).abs() + 1
+            return torch.linalg.inv(x) + 1
 
-    x = torch.randn(8)
-    devfw.export(Spectrum(), (x,)).save(tmp_path / "model.dfw")
+    x = torch.rand(3, 3) + 4 * torch.eye(3)
+    devfw.export(Inverse(), (x,)).save(tmp_path / "model.dfw")
     with pytest.warns(devfw.FallbackWarning):
         model = devfw.load(tmp_path / "model.dfw", device="reference")
-    torch.testing.assert_close(model(x), Spectrum()(x))
+    torch.testing.assert_close(model(x), Inverse()(x))
 
 
 def test_other_zip_files_are_told_from_a_pt2(tmp_path):
