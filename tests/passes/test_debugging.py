@@ -28,7 +28,7 @@ def test_the_dial(monkeypatch, capsys):
         r"(?s)== graph for cpu:0 ==.* = matmul\(%.*== kernels after fusion ==.*level 1: ", capsys.readouterr().err
     )
     load("2")
-    assert titles(capsys)[:3] == ["after lowering", "after duplicates", "after patterns"]
+    assert titles(capsys)[:4] == ["after lowering", "after doubles", "after duplicates", "after patterns"]
     with pytest.raises(devfw.ConfigError, match="DEVFW_DEBUG must be"):
         load("all")
 

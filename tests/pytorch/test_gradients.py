@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 @pytest.mark.parametrize("name", CASES)
 def test_backward_ops(name):
-    with CheckedLowerings("backward", "loss", "binary_cross_entropy") as checked:
+    with CheckedLowerings("backward", "loss", "binary_cross_entropy", "index_put") as checked:
         gradients(*CASES[name])
     assert checked.seen
 

@@ -21,11 +21,14 @@ def run_suites(python, monkeypatch, device, *arguments):
     python("-m", "pytest", "-q", "-p", "no:cacheprovider", *map(str, arguments))
 
 
-def test_tensors_training_and_compiling(device, python, monkeypatch, request):
+@pytest.mark.parametrize(
+    "names", ["tensors views", pytest.param("training gradients compiled", marks=pytest.mark.slow)]
+)
+def test_the_suites(names, device, python, monkeypatch, request):
     if device.startswith("cuda"):
         pytest.skip("torch has that device itself")
     slow = ["--slow"] if request.config.getoption("--slow") else []
-    suites = [HERE / f"on_device_{name}.py" for name in ("tensors", "views", "training", "gradients", "compiled")]
+    suites = [HERE / f"on_device_{name}.py" for name in names.split()]
     run_suites(python, monkeypatch, device, *suites, *slow)
 
 

@@ -15,12 +15,7 @@ from devfw_vulkan.options import Options
 
 # A software driver gets the smallest shaders. These make it take the rules, and so the shaders, of real GPUs.
 PROFILES = {
-    "large": {
-        "family": "nvidia",
-        "device_type": "discrete",
-        "compute_units": 132,
-        "accelerates_integer_dot_product": True,
-    },
+    "large": {"family": "nvidia", "device_type": "discrete", "compute_units": 132},
     "guaranteed": {
         **GUARANTEED,
         "family": "default",

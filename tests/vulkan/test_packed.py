@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.usefixtures("vulkan"), pytest.mark.slow]
     ids=str,
 )
 def test_one_row(name, profile, dtype):
-    on, weight = target(profile), ops.cast(packed_weight(Draw(name, 0), FORMS[name], 42, 576), dtype)
+    on = target(profile, accelerates_integer_dot_product=True)
+    weight = ops.cast(packed_weight(Draw(name, 0), FORMS[name], 42, 576), dtype)
     shader = "matvec_packed_integer" if on.attrs["supports_integer_dot_product"] else "matvec_packed"
     assert check(lambda x: ops.matmul(x, weight), random(1, 576, dtype=dtype), on=on) == [shader]
