@@ -34,7 +34,8 @@ def test_every_matmul_tile(dtype):
     def layer(x):
         return ops.matmul(x, weight(328, 132, dtype=dtype)) + weight(132)
 
-    check_candidates(layer, [random(131, 328, dtype=dtype)], lambda tiling: tiling[:-1])
+    # lavapipe takes seconds to compile a cooperative tiling, and test_random_layers.py runs every one.
+    check_candidates(layer, [random(131, 328, dtype=dtype)], lambda t: t.tile_m if t.cooperative else t[:-1])
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
