@@ -120,7 +120,7 @@ class Batch:
         self._swap(0, self._slots.index(slot))
         start = len(slot.held)
         tokens = answer.text[start : start + min(self._decoder.chunk, most)]
-        result = self._decoder.read(tokens, start)
+        result = self._decoder.read(tokens, start, greedy=not answer.needs_logits)
         slot.held += tokens
         slot.last_use, slot.is_decoding = next(self._clock), len(slot.held) == len(answer.text)
         if slot.is_decoding:

@@ -69,10 +69,13 @@ class Decoder:
             return chunks.ROWS if self.most_rows >= chunks.ROWS and self._chunked else 1
         return min(self.most_rows, CHUNK)
 
-    def read(self, tokens: Sequence[int], start: int) -> Any:
-        """The logits after `tokens`, which go on the text in slot 0 from the position `start`."""
+    def read(self, tokens: Sequence[int], start: int, *, greedy: bool) -> Any:
+        """The logits after `tokens`, which go on the text in slot 0 from the position `start`.
+
+        A lone token is decoded, with the plan that the next ones will need.
+        """
         if len(tokens) == 1:
-            return self.decode(tokens, [start], greedy=False)[0]
+            return self.decode(tokens, [start], greedy=greedy)[0]
         padding = -len(tokens) % min(_PADDING_STEP, self.chunk)
         positions = [*[IDLE] * padding, *range(start, start + len(tokens))]
         return _run(self._for_a_prompt(), [*[tokens[0]] * padding, *tokens], positions)[0]

@@ -153,3 +153,11 @@ def test_a_start_makes_one_plan_and_it_reads_prompts_of_any_length(module):
             prompt = some_tokens(length, length)
             assert list(model.tokens(prompt, max_new_tokens=1, stop=())) == greedy(module, prompt, 1)
         assert model._engine.decoder.model._session.plans_made == 1
+
+
+def test_a_repeated_prompt_needs_no_further_plan(module):
+    prompt = some_tokens(9, 9)
+    with devfw.LanguageModel(module, device="cpu", context=600) as model:
+        for _ in range(2):
+            assert list(model.tokens(prompt, max_new_tokens=3, stop=())) == greedy(module, prompt, 3)
+        assert model._engine.decoder.model._session.plans_made == 2
