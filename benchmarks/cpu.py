@@ -125,9 +125,13 @@ def main(options: argparse.Namespace, exports: Path) -> None:
         print(f"Geometric mean of devfw / fastest peer: {statistics.geometric_mean(ratios):.3f}")
 
 
-if __name__ == "__main__":
-    chosen = arguments()
+def with_exports(run: Callable[[argparse.Namespace, Path], None], options: argparse.Namespace) -> None:
+    """`run` gets the folder of `--exports`, or a temporary one."""
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        folder = chosen.exports or Path(scratch)
+        folder = options.exports or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        main(chosen, folder)
+        run(options, folder)
+
+
+if __name__ == "__main__":
+    with_exports(main, arguments())

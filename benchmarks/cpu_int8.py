@@ -10,14 +10,13 @@ process.
 
 import argparse
 import itertools
-import tempfile
 import time
 from pathlib import Path
 
 import models
 import numpy as np
 import torch
-from cpu import medians
+from cpu import medians, with_exports
 from cpu_peers import Run, Subject, onnx_file, run_onnxruntime, run_xnnpack, write_xnnpack
 
 import devfw
@@ -151,8 +150,4 @@ def main(options: argparse.Namespace, exports: Path) -> None:
 
 
 if __name__ == "__main__":
-    chosen = arguments()
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        folder = chosen.exports or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        main(chosen, folder)
+    with_exports(main, arguments())

@@ -35,7 +35,7 @@ GENERATORS: dict[str, Callable[[Build], None]] = {
 class CpuPolicy(Policy):
     def stores(self, node: Node) -> bool:
         """Bytes are the least that can pass from one kernel to another."""
-        return not self.fusion or (node.op == "cast" and node.dtype in BYTES and node.inputs[0].dtype == FLOAT32)
+        return super().stores(node) or (node.op == "cast" and node.dtype in BYTES and node.inputs[0].dtype == FLOAT32)
 
     def reads(self, anchor: Node, position: int, operand: Expr) -> bool:
         """Any view will do. A prologue is taken where each element is read once."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from devfw.ir.dtypes import BY_NAME, FLOAT16, FLOAT32, INT64, DType
-from devfw.kit import Buffer, Expr, IndexCheck, Layout, Write, varies
+from devfw.kit import Buffer, Expr, IndexCheck, Layout, Write, varies, walk
 from devfw_vulkan.launch import FAULT_FLAG, Hook, Launch, float_bits
 from devfw_vulkan.linker import FIRST_CALL, Operand, Value
 
@@ -26,6 +27,14 @@ def storage(buffer: Buffer) -> str:
 
 
 _NAMES = {dtype: name for name, dtype in BY_NAME.items()}  # Asking numpy for a name is slow.
+
+
+def rewritten(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
+    """`change` gets each expression once, with its arguments already changed."""
+    new: dict[Expr, Expr] = {}
+    for expr in walk(roots):
+        new[expr] = change(dataclasses.replace(expr, args=tuple(new[arg] for arg in expr.args)))
+    return [new[root] for root in roots]
 
 
 class Lanes:

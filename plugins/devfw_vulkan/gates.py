@@ -6,12 +6,13 @@ columns are dealt out anew, with each unit's gates side by side. A "result" whos
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from devfw.ir import Constant, Node, ops
 from devfw.ir.dtypes import FLOAT32
 from devfw.kit import Buffer, Expr, Kernel, Layout, Place, Schedule, Write, always, load, now, quantized, reindex, walk
+from devfw_vulkan.expressions import rewritten
 
 _QUAD = 4
 _MOST_PADDED_FLOPS = 1 << 28  # Three gates get a fourth of zeros. In a larger product that costs more than a dispatch.
@@ -43,13 +44,6 @@ def _may_have_gates(kernel: Kernel) -> bool:
     return is_whole and all(read.role != "state" for read in kernel.reads())  # State may be overwritten meanwhile.
 
 
-def _rewritten(roots: Sequence[Expr], substitute: Callable[[Expr], Expr | None]) -> list[Expr]:
-    new: dict[Expr, Expr] = {}
-    for expr in walk(roots):
-        new[expr] = substitute(expr) or dataclasses.replace(expr, args=tuple(new[arg] for arg in expr.args))
-    return [new[root] for root in roots]
-
-
 def _cell(product: Kernel, gates: Kernel) -> Kernel | None:
     """The two as one kernel, if `gates` reads the product as three or four blocks of columns and in no other way."""
     assert product.anchor is not None
@@ -68,7 +62,7 @@ def _cell(product: Kernel, gates: Kernel) -> Kernel | None:
         place, layout = Place(made.place.buffer, block), block.after(spread)
         if place not in loads or layout is None or (value := reindex([made.as_read()], layout)) is None:
             return None
-        (results[place],) = _rewritten(value, partial(_as_neighbour, gate))
+        (results[place],) = rewritten(value, partial(_as_neighbour, gate))
     moved = reindex(values, spread, lambda expr: results.get(expr.plain))
     layouts = [layout for write in gates.writes if (layout := write.place.layout.after(spread))]
     if moved is None or len(layouts) < len(moved):
@@ -85,8 +79,8 @@ def _cell(product: Kernel, gates: Kernel) -> Kernel | None:
     )
 
 
-def _as_neighbour(gate: int, expr: Expr) -> Expr | None:
-    return dataclasses.replace(expr, value=gate) if expr.op == "result" else None
+def _as_neighbour(gate: int, expr: Expr) -> Expr:
+    return dataclasses.replace(expr, value=gate) if expr.op == "result" else expr
 
 
 def _dealt_out(weight: Node, count: int) -> Constant:

@@ -54,7 +54,7 @@ class Outputs:
 
     def lend(self, like: Array, count: int) -> tuple[Region, Array] | None:
         """Room for one of a call's `count` large outputs, and the array that it then is. None if there is no room."""
-        if self._forks != _forks:  # A page that is copied on a write is no longer the one that the driver has.
+        if self._forks != _forks:  # After a fork, a write may copy a page away from the driver.
             self._forks, self._blocks = _forks, []
         self._most_blocks = max(self._most_blocks, _BLOCKS_AN_OUTPUT * count)
         allocation = self._unused(like.nbytes) or self._new(like.nbytes)

@@ -99,3 +99,10 @@ def test_tuning_remembers_its_winners_for_this_device(monkeypatch, tmp_path):
         with opened(graph, tuned=tuned) as plan:
             assert plan.stages[0][0].launch.constants["ROWS_AT_ONCE"] == rows_at_once
             assert_right(plan, [x])
+
+
+def test_a_large_map_of_an_odd_size_goes_in_quads_and_a_tail():
+    arrays = [random((1 << 19) + 3, seed=seed) for seed in range(2)]
+    with opened(graph_of(lambda a, b: a * 2.0 + b, *arrays)) as plan:
+        assert [step.launch.constants["WIDTH"] for stage in plan.stages for step in stage] == [4, 1]
+        assert_right(plan, arrays)

@@ -41,8 +41,10 @@ def pad(x: Node, widths: Sequence[Sequence[int]], value: Scalar = 0) -> Node:
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
     if x.size == 0:
         return full(shape, value, x.dtype)
+    if shape == x.shape:
+        return x
     value = scalar_value(constant(sizes.pinned(value), x.dtype)) or 0
-    return x if shape == x.shape else make("pad", (x,), shape, x.dtype, widths=pairs, value=value)
+    return make("pad", (x,), shape, x.dtype, widths=pairs, value=value)
 
 
 def _indexed_axis(op: str, x: Node, indices: Node, axis: int, *, aligned: bool) -> int:

@@ -5,7 +5,7 @@ import math
 
 from devfw.ir import Node
 from devfw.ir.dtypes import FLOAT32, INT64
-from devfw.kit import Expr, IndexCheck, Kernel, Layout, Place, Write, ceil_div, varies, walk
+from devfw.kit import Expr, IndexCheck, Kernel, Layout, Place, Write, ceil_div, varies
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
@@ -31,11 +31,11 @@ def _cut(writes: list[Write], size: int) -> list[Write]:
         offset, dims = place.layout
         return Place(place.buffer, Layout(offset, ((size, dims[0][1]),))) if len(dims) == 1 else place
 
-    new: dict[Expr, Expr] = {}
-    for expr in walk(write.value for write in writes):
-        args = tuple(new[arg] for arg in expr.args)
-        new[expr] = dataclasses.replace(expr, args=args, place=expr.place and shorter(expr.place))
-    return [Write(shorter(place), new[value]) for place, value in writes]
+    def cut(expr: Expr) -> Expr:
+        return dataclasses.replace(expr, place=expr.place and shorter(expr.place))
+
+    values = expressions.rewritten([write.value for write in writes], cut)
+    return [Write(shorter(write.place), value) for write, value in zip(writes, values, strict=True)]
 
 
 def plain(kernel: Kernel, chooser: Chooser) -> list[Launch]:

@@ -20,8 +20,7 @@ def _as_floats(numbers: Node) -> Node:
 
 def _in_fours(matrix: Node) -> Node:
     """[N, G] as [N / 4, G, 4]. numpy joins four slices several times as fast as it copies a transposition."""
-    lacking = -matrix.shape[0] % 4
-    fours = ops.reshape(ops.pad(matrix, [(0, lacking), (0, 0)]) if lacking else matrix, (-1, 4, matrix.shape[1], 1))
+    fours = ops.reshape(ops.pad(matrix, [(0, -matrix.shape[0] % 4), (0, 0)]), (-1, 4, matrix.shape[1], 1))
     return ops.reshape(ops.concat([ops.narrow(fours, 1, column, 1) for column in range(4)], 3), (-1,))
 
 
