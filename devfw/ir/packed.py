@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from devfw.ir import dtypes, ops
-from devfw.ir.dtypes import FLOAT32, INT32
+from devfw.ir.dtypes import FLOAT32, INT8, INT32, UINT8
 from devfw.ir.node import Constant, Node
 
 REACH = 16  # Ops to look back through. No exporter puts more between a weight and its use.
@@ -88,6 +88,18 @@ def _form(part: Node | None) -> Hashable:
     return inner.form if inner else None if part is None else part.dtype
 
 
+def from_bytes(x: Node, scales: Node, zeros: Node | None, bits: int = 8) -> Quantized:
+    """`(x - zeros) * scales`, for int8 or uint8 [N, K] that fit in `bits`. The parameters broadcast to [N, groups]."""
+    groups = ops.broadcast_shapes((x.shape[0], 1), scales.shape, () if zeros is None else zeros.shape)
+    scales, bias = ops.expand(scales, groups), 2 ** (bits - 1) if x.dtype == INT8 else 0
+    offsets = None if bias and zeros is None else -(bias if zeros is None else zeros + bias) * scales
+    codes = ops.cast(x, INT32) + bias if bias else x
+    if bits == 4:
+        even, odd = (ops.strided_slice(codes, 1, start, codes.shape[1] // 2, 2) for start in (0, 1))
+        codes = even + odd * 16
+    return Quantized(ops.cast(codes, UINT8), scales, bits, offsets)
+
+
 def quantized(weight: Node) -> Quantized | None:
     """The packed [N, K] form of a matmul's [K, N] operand, if it has one. Casts to other floats are passed over."""
     return _packed(weight, REACH, transposed=True) if weight.ndim == 2 else None
@@ -102,13 +114,52 @@ def _packed(weight: Node, reach: int, *, transposed: bool) -> Quantized | None:
         named = dict(zip(node.attrs["extras"], extras, strict=True))
         is_stored = isinstance(codes, Constant) and not transposed
         return Quantized(codes, scales, node.attrs["bits"], **named) if is_stored else None
-    if node.op == "permute" or (node.op == "cast" and node.dtype in dtypes.FLOATS):
+    if node.op == "permute" or _is_between_floats(node):
         return _packed(node.inputs[0], reach - 1, transposed=transposed != (node.op == "permute"))
-    if node.op != "concat" or node.attrs["axis"] != int(transposed):
-        return None
+    if node.op == "slice":
+        whole = _packed(node.inputs[0], reach - 1, transposed=transposed)
+        return whole and _sliced(whole, node, along_rows=node.attrs["axis"] == int(transposed))
+    if node.op != "concat":
+        return _spelled_out(weight, transposed=transposed)
     parts = [part for x in node.inputs if (part := _packed(x, reach - 1, transposed=transposed))]
-    if len(parts) < len(node.inputs) or len({part.form for part in parts}) > 1:
+    if node.attrs["axis"] != int(transposed) or len(parts) < len(node.inputs) or len({part.form for part in parts}) > 1:
         return None
-    names = [name for name, value in parts[0]._asdict().items() if isinstance(value, Node)]
-    joined = {name: ops.concat([getattr(part, name) for part in parts], 0) for name in names}
+    joined = {name: ops.concat([getattr(part, name) for part in parts], 0) for name in _matrices(parts[0])}
     return Quantized(**joined, bits=parts[0].bits)
+
+
+def _is_between_floats(node: Node) -> bool:
+    return node.op == "cast" and {node.dtype, node.inputs[0].dtype} <= dtypes.FLOATS
+
+
+def _matrices(packed: Quantized) -> dict[str, Node]:
+    return {name: value for name, value in packed._asdict().items() if isinstance(value, Node)}
+
+
+def _sliced(whole: Quantized, view: Node, *, along_rows: bool) -> Quantized | None:
+    run = view.attrs["start"], view.shape[view.attrs["axis"]], view.attrs["step"]
+    if along_rows:
+        return Quantized(
+            **{name: ops.strided_slice(x, 0, *run) for name, x in _matrices(whole).items()}, bits=whole.bits
+        )
+    is_plain = whole.bits == 8 and whole.scales.shape[1] == 1
+    return whole._replace(codes=ops.strided_slice(whole.codes, 1, *run)) if is_plain else None
+
+
+def _spelled_out(weight: Node, *, transposed: bool) -> Quantized | None:
+    """Bytes cast to floats, perhaps less a zero point and times a scale, each for the tensor or for a row."""
+
+    def in_rows(x: Node) -> Node:
+        return ops.permute(ops.reshape(x, (1,) * (2 - x.ndim) + x.shape), (1, 0) if transposed else (0, 1))
+
+    node, parameters = ops.origin(weight), {}
+    for op in ("mul", "sub"):
+        if node.op == op and node.dtype == FLOAT32:
+            x, parameter = sorted(node.inputs, key=lambda x: -x.size) if op == "mul" else node.inputs
+            node, parameters[op] = ops.origin(x), in_rows(parameter)
+            while _is_between_floats(node):
+                node = ops.origin(node.inputs[0])
+    is_bytes = node.op == "cast" and node.dtype in dtypes.FLOATS and node.inputs[0].dtype in (INT8, UINT8)
+    if not is_bytes or node.shape != weight.shape or any(x.shape[1] > 1 for x in parameters.values()):
+        return None
+    return from_bytes(in_rows(node.inputs[0]), parameters.get("mul", ops.constant(1, FLOAT32)), parameters.get("sub"))

@@ -236,12 +236,6 @@ def test_a_shortcut_passes_bytes_to_its_sum(best):
     assert [buffer.dtype for buffer in buffers if buffer.role == "temporary"] == [UINT8, UINT8]
 
 
-@pytest.mark.parametrize("name", ["matmul-integer", "conv-integer"])
-def test_the_parts_of_a_long_product_are_joined(name, best):
-    depths = [product.inputs[0].shape[-1] for product in products_of(plan_for(built(CASES[name])[0], best))]
-    assert set(depths) == {700 if name == "matmul-integer" else 60}
-
-
 def columns(matrix):
     return ops.permute(matrix, (1, 0))
 

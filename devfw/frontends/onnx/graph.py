@@ -131,6 +131,7 @@ class Translator:
         self.builder = Builder(inputs)
         self.weights: dict[str, Array] = {}
         self.types: dict[Value, int] = {}
+        self.floats: dict[Value, Ref] = {}  # For some integers, a cheaper way to their float32 than a cast.
         self.missing: set[str] = set()
         self.has_open_length = False  # Whether the inputs leave a size open that is not their batch.
         self._tensors, self._functions, self._rules = tensors, functions, rules

@@ -53,7 +53,8 @@ def _constant_of_shape(use: Use) -> Sequence[Value]:
 
 
 def _cast(use: Use) -> Sequence[Value]:
-    dtype_of(use.attributes["to"])
+    if dtype_of(use.attributes["to"]) == FLOAT32 and use.inputs[0] in use.translator.floats:
+        return [use.translator.floats[use.inputs[0]]]
     return use.inputs if use.translator.types.get(use.inputs[0]) == use.attributes["to"] else entered(use)
 
 
@@ -92,6 +93,18 @@ def _quantize(use: Use) -> Sequence[Value]:
     dtype, *limits = WIDENED[type_name(code)]
     use.attributes.pop("output_dtype", None)
     return entered(use, output_dtype=dtype, limits=tuple(limits))
+
+
+def _dequantize(use: Use) -> Sequence[Value]:
+    is_narrow = use.translator.types.get(use.inputs[0]) in (TensorProto.INT4, TensorProto.UINT4)
+    return entered(use, bits=4) if is_narrow else entered(use)
+
+
+def _integer_product(use: Use) -> Sequence[Value]:
+    """Exact sums take several products on a GPU. Most files only cast them to floats, which takes one."""
+    (result,) = entered(use)
+    (use.translator.floats[result],) = entered(use, as_float=True)
+    return [result]
 
 
 def _gather_quantized(use: Use) -> Sequence[Value]:
@@ -153,6 +166,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("Gemm", MICROSOFT + "FusedGemm"), _gemm),
     "Resize": _resize,
     **dict.fromkeys(("QuantizeLinear", MICROSOFT + "QuantizeLinear"), _quantize),
+    "DequantizeLinear": _dequantize,
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), _integer_product),
     MICROSOFT + "GatherBlockQuantized": _gather_quantized,
     **dict.fromkeys(("RNN", "GRU", "LSTM", MICROSOFT + "DynamicQuantizeLSTM"), _recurrent),
     "Dropout": _dropout,

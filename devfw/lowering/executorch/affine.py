@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from devfw.ir import Constant, Node, ops
 from devfw.ir.dtypes import FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
+from devfw.ir.packed import from_bytes
 from devfw.lowering.aten.common import Operand, clip, require
 
 
@@ -63,41 +64,40 @@ def quantize(
 
 def dequantize(x: Node, block: Sequence[int] | None, scale: Operand, zero_point: Operand | None, bits: int = 8) -> Node:
     """The float32 values. `bits` is how many the integers need."""
-    zero_point = None if _is_zero(zero_point) else zero_point
-    if (weight := _packed_weight(x, block, scale, zero_point, bits)) is not None:
-        return weight
+    scale, zero_point = as_float(scale), None if zero_point is None or _is_zero(zero_point) else as_float(zero_point)
+    parameters = [scale] if zero_point is None else [scale, zero_point]
+    if x.dtype in (INT8, UINT8) and x.ndim > 1 and x.size and all(map(ops.is_fixed, (x, *parameters))):
+        block = None if all(parameter.size == 1 for parameter in parameters) else block
+        if (weight := _packed_weight(x, block, bits, *parameters)) is not None:
+            return weight
     blocks = ops.cast(x if block is None else split_blocks(x, block), FLOAT32)
     centered = blocks if zero_point is None else blocks - _per_block(zero_point, blocks)
     return ops.reshape(centered * _per_block(scale, blocks), x.shape)
 
 
-def _is_zero(zero_point: Operand | None) -> bool:
+def _is_zero(zero_point: Operand) -> bool:
     if isinstance(zero_point, Node):
         return isinstance(zero_point, Constant) and not zero_point.value.any()
     return not zero_point
 
 
-def _packed_weight(
-    x: Node, block: Sequence[int] | None, scale: Operand, zero_point: Operand | None, bits: int
-) -> Node | None:
-    """A weight of bytes with scales along its rows, in the form that backends multiply by without unpacking."""
-    scales, zeros = as_float(scale), as_float(0 if zero_point is None else zero_point)
-    if x.dtype not in (INT8, UINT8) or x.ndim < 2 or not x.size or not all(map(ops.is_fixed, (x, scales, zeros))):
-        return None
+def _packed_weight(x: Node, block: Sequence[int] | None, bits: int, *parameters: Node) -> Node | None:
+    """Bytes with a scale, and maybe a zero point, in the form that backends multiply by without unpacking."""
+
+    def in_rows(rows: int) -> list[Node]:
+        return [ops.reshape(parameter, (rows if parameter.size > 1 else 1, -1)) for parameter in parameters]
+
+    if block is None and x.ndim == 2 and bits == 8:
+        return None  # Either axis may be the depth. Spelled out, it is packed for the product that reads it.
+    if block is not None and x.ndim == 2 and block[0] > 1 and block[1] == 1:
+        flipped, *rest = (ops.permute(part, (1, 0)) for part in (x, *in_rows(x.shape[0] // block[0])))
+        weight = _packed_weight(flipped, block[::-1], bits, *rest)
+        return None if weight is None else ops.permute(weight, (1, 0))
     if block is not None and (block[0] != 1 or (x.ndim > 2 and tuple(block[1:]) != x.shape[1:])):
         return None
-    groups = (x.shape[0], max(scales.size // x.shape[0], zeros.size // x.shape[0], 1))
-    scales, zeros = (
-        ops.reshape(p, groups) if p.size > 1 else ops.expand(ops.reshape(p, (1, 1)), groups) for p in (scales, zeros)
-    )
-    codes = ops.cast(ops.reshape(x, (x.shape[0], -1)), INT32)
-    bits = 4 if bits <= 4 and codes.shape[1] % 2 == 0 else 8
-    bias = 2 ** (bits - 1) if x.dtype == INT8 else 0
-    codes, offsets = codes + bias, None if bias and zero_point is None else -(zeros + bias) * scales
-    if bits == 4:
-        even, odd = (ops.strided_slice(codes, 1, start, codes.shape[1] // 2, 2) for start in (0, 1))
-        codes = even + odd * 16
-    return ops.reshape(ops.dequantize(ops.cast(codes, UINT8), scales, bits=bits, offsets=offsets), x.shape)
+    matrix, (scales, *zeros) = ops.reshape(x, (x.shape[0], -1)), in_rows(x.shape[0])
+    packed = from_bytes(matrix, scales, zeros[0] if zeros else None, 4 if bits <= 4 and matrix.shape[1] % 2 == 0 else 8)
+    return ops.reshape(ops.dequantize(packed.codes, packed.scales, bits=packed.bits, offsets=packed.offsets), x.shape)
 
 
 def bits_for(low: float | None, high: float | None, dtype: DType) -> int:

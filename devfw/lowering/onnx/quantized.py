@@ -1,13 +1,14 @@
 """Quantization: the pairs of QuantizeLinear and DequantizeLinear, and the operators on integers that stand for them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from devfw.ir import Node, ops
-from devfw.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
+from devfw.ir.dtypes import FLOAT32, INT32, UINT8, DType
 from devfw.lowering.aten import activations
 from devfw.lowering.aten.common import along, axis_of, clip, equal, iota, pieces, replaced, require
 from devfw.lowering.aten.indexing import wrapped
@@ -20,6 +21,7 @@ from devfw.lowering.onnx.products import transposed
 from devfw.lowering.onnx.windows import Sliding
 
 _EXACT_TERMS = 256  # A sum of so many products of two bytes is exact in float32, which has the fast kernels.
+_LEAST_GROUP = 4  # With fewer values, a scale and an offset take more room than packing saves.
 
 
 def _spread(parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
@@ -65,12 +67,20 @@ def dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: DType | None = None,
+    bits: int = 8,
 ) -> Node:
+    """`bits` is 4 for a file's type that has no more, and that the reader has widened."""
     dtype = scale.dtype if output_dtype is None else output_dtype
-    if x.dtype == INT8 and x.ndim == 2 and ops.is_fixed(x) and scale.size > 1 and not block_size:
-        # With a scale for each output, a matrix stays packed.
-        rows = affine.dequantize(ops.move_axis(x, axis, 0), (1, x.size // scale.size), scale, zero)
-        return ops.cast(ops.move_axis(rows, 0, axis), dtype)
+    is_blocked = block_size > 0 and x.ndim == 2 and ops.is_fixed(x) and scale.size > 1
+    group = math.gcd(block_size, x.shape[axis_of(x, axis)]) if is_blocked else 0  # The last block may be short.
+    if group >= _LEAST_GROUP:
+
+        def by_group(parameter: Node) -> Node:
+            repeated = repeat_each(parameter, axis_of(x, axis), block_size // group)
+            return ops.narrow(repeated, axis, 0, x.shape[axis] // group)
+
+        block, zero = replaced((1, 1), axis_of(x, axis), group), None if zero is None else by_group(zero)
+        return ops.cast(affine.dequantize(x, block, by_group(scale), zero, bits), dtype)
     return ops.cast(_centered(x, zero, axis, block_size) * _spread(scale, x, axis, block_size), dtype)
 
 
@@ -101,7 +111,12 @@ def dequantized_columns(product: Node, a_scale: Node, b_scale: Node, bias: Node 
 
 
 @onnx("MatMulInteger")
-def matmul_integer(a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None) -> Node:
+def matmul_integer(
+    a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None, *, as_float: bool = False
+) -> Node:
+    """`as_float` stands for a `Cast` that follows, which would round a long sum anyway."""
+    if as_float:
+        return integer_product(a, b, a_zero, b_zero)
     axes = -1, max(b.ndim - 2, 0)
     return _in_exact_parts(wide_matmul, _centered(a, a_zero, -2), _centered(b, b_zero, -1), axes, _EXACT_TERMS)
 
@@ -162,13 +177,14 @@ def conv_integer(
     weight_zero: Node | None = None,
     *,
     group: int = 1,
+    as_float: bool = False,
     **sliding: Any,
 ) -> Node:
     x, weight = _centered(x, x_zero, 1), _centered(weight, weight_zero, 0)
     convolve = functools.partial(windows.convolved, group=group, sliding=Sliding(**sliding))
     channels = _EXACT_TERMS * weight.shape[1] * weight.shape[0] // max(weight.size, 1)
-    if channels >= weight.shape[1]:
-        result = ops.cast(convolve(x, weight), INT32)
+    if as_float or channels >= weight.shape[1]:
+        result = ops.cast(convolve(x, weight), FLOAT32 if as_float else INT32)
     elif channels and group == 1:
         result = _in_exact_parts(convolve, x, weight, (1, 1), channels)
     else:

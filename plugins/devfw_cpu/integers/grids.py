@@ -46,7 +46,7 @@ class Grid(NamedTuple):
         return steps if self.scale is None else steps * self.scale
 
 
-def are_same(a: Node, b: Node) -> bool:
+def _are_same(a: Node, b: Node) -> bool:
     """Whether two parameters are sure to be equal."""
     while a.op == b.op == "reshape" and always(a.size, 1):
         a, b = a.inputs[0], b.inputs[0]
@@ -177,7 +177,7 @@ def _joined(parts: Sequence[Grid | None], axis: int) -> Grid | None:
         return None
     parameters = []
     for each in zip(*(grid.parameters for grid in grids), strict=True):
-        if all(always(x.size, 1) and are_same(x, each[0]) for x in each):
+        if all(always(x.size, 1) and _are_same(x, each[0]) for x in each):
             parameters.append(each[0])
         elif all(isinstance(grid.codes, Constant) for grid in grids):
             sizes = [int(size) for size in np.max([x.shape for x in each], axis=0)]

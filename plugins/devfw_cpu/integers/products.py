@@ -5,31 +5,15 @@ the code that stands in the padding. It sums `(code + dot.shift(codes' type)) * 
 the shift and the zero points have added. A depthwise one has an int16 weight, and sums `(code - zero) * weight`.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import numpy as np
 
 from devfw.ir import Constant, Graph, Node, ops
 from devfw.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
-from devfw.kit import always
 from devfw_cpu.dots import Dot
-from devfw_cpu.integers.grids import BYTES, Grid, Grids, are_same
+from devfw_cpu.integers.grids import BYTES, Grid, Grids
 from devfw_cpu.kernels.depthwise import is_depthwise
 
 _DEEPEST = 2**31 // 255**2  # A longer sum might overflow.
-
-
-class Factors(NamedTuple):
-    """A product of grids. With several of each, it is the sum of their products."""
-
-    node: Node
-    lefts: Sequence[Grid]
-    weights: Sequence[Grid]
-
-    @property
-    def depth(self) -> int:
-        return sum(weight.codes.size for weight in self.weights) // self.node.shape[-1]
 
 
 def use_integers(graph: Graph, dot: Dot) -> Graph:
@@ -38,7 +22,7 @@ def use_integers(graph: Graph, dot: Dot) -> Graph:
         return graph
     rewriter = _Rewriter(dot)
     new = graph.rewrite(rewriter.rule)
-    if not rewriter.products:
+    if not rewriter.has_products:
         return graph
     return Graph(new.inputs, list(map(rewriter.from_codes, new.outputs)), new.state)
 
@@ -46,16 +30,15 @@ def use_integers(graph: Graph, dot: Dot) -> Graph:
 class _Rewriter:
     def __init__(self, dot: Dot) -> None:
         self._dot, self._grids = dot, Grids()
-        self.products: dict[Node, Factors] = {}  # By their int32 sums.
+        self.has_products = False
         self._unscaled: dict[Node, Node] = {}  # The int32 sums behind floats.
 
     def rule(self, node: Node, inputs: tuple[Node, ...]) -> Node:
         if node.op in ("conv", "matmul") and (factors := self._factors(node, inputs)):
-            return self._product(factors)
+            self.has_products = True
+            return self._product(node, *factors)
         if node.op == "cast" and node.dtype == INT32 and inputs[0] in self._unscaled:
             return self._unscaled[inputs[0]]
-        if node.op == "add" and (factors := _merged(*map(self.products.get, inputs))):
-            return self._sums(factors)
         rebuilt = ops.rebuild(node, inputs)
         return rebuilt if self._grids.of(rebuilt) else ops.rebuild(node, list(map(self.from_codes, inputs)))
 
@@ -64,7 +47,7 @@ class _Rewriter:
         grid = None if ops.is_fixed(x) else self._grids.of(x)
         return x if grid is None or grid.scale is None else grid.value()
 
-    def _factors(self, node: Node, inputs: tuple[Node, ...]) -> Factors | None:
+    def _factors(self, node: Node, inputs: tuple[Node, ...]) -> tuple[Grid, Grid] | None:
         x, weight = inputs
         if not isinstance(weight, Constant) or weight.size == 1 or (node.op == "matmul" and weight.ndim != 2):
             return None
@@ -74,12 +57,12 @@ class _Rewriter:
             fits = left.is_uniform_along([-1]) and right.is_uniform_along([0])
         else:
             fits = left.is_uniform_along(range(x.ndim)) and right.is_uniform_along(range(1, x.ndim))
-        factors = Factors(node, [left], [right])
-        return factors if fits and isinstance(right.codes, Constant) and factors.depth <= _DEEPEST else None
+        fits = fits and isinstance(right.codes, Constant) and weight.size // node.shape[-1] <= _DEEPEST
+        return (left, right) if fits else None
 
-    def _product(self, factors: Factors) -> Node:
-        sums, (left,), (weight,) = self._sums(factors), factors.lefts, factors.weights
-        result = ops.cast(sums, factors.node.dtype)
+    def _product(self, node: Node, left: Grid, weight: Grid) -> Node:
+        sums = self._sums(node, left, weight)
+        result = ops.cast(sums, node.dtype)
         if left.scale is None and weight.scale is None:
             self._unscaled[result] = sums
             return result
@@ -87,19 +70,15 @@ class _Rewriter:
         second = ops.constant(1, FLOAT32) if weight.scale is None else _by_column(weight.scale)
         return result * (first * second) if ops.is_fixed(first) else result * second * first
 
-    def _sums(self, factors: Factors) -> Node:
-        node, lefts, weights = factors
-        left = lefts[0]._replace(codes=_joined([grid.codes for grid in lefts], lefts[0].codes.ndim - 1))
-        codes = _joined([grid.codes for grid in weights], 0 if node.op == "matmul" else node.ndim - 1)
+    def _sums(self, node: Node, left: Grid, weight: Grid) -> Node:
+        codes = weight.codes
         if node.op == "conv" and is_depthwise(node.attrs, codes.shape):
-            sums = _anchor(node, left, ops.cast(ops.cast(codes, INT32) - weights[0].zero, INT16))
-        else:
-            middle = 128 if codes.dtype == UINT8 else 0
-            sums = self._centered_sums(node, left, ops.cast(codes - middle, INT8))
-            if ops.scalar_value(weights[0].zero) != middle:
-                sums -= self._window_sums(node, left, codes) * _by_column(weights[0].zero - middle)
-        self.products[sums] = factors
-        return sums
+            return _anchor(node, left, ops.cast(ops.cast(codes, INT32) - weight.zero, INT16))
+        middle = 128 if codes.dtype == UINT8 else 0
+        sums = self._centered_sums(node, left, ops.cast(codes - middle, INT8))
+        if ops.scalar_value(weight.zero) == middle:
+            return sums
+        return sums - self._window_sums(node, left, codes) * _by_column(weight.zero - middle)
 
     def _centered_sums(self, node: Node, left: Grid, weight: Node) -> Node:
         """Of `(code - zero) * weight`."""
@@ -131,39 +110,3 @@ def _anchor(node: Node, left: Grid, weight: Node) -> Node:
 
 def _by_column(parameter: Node) -> Node:
     return ops.reshape(parameter, (-1,))
-
-
-def _merged(a: Factors | None, b: Factors | None) -> Factors | None:
-    """ONNX's integer products come in short parts, each of which is exact in float. Here they can be one again."""
-    if a is None or b is None or a.node.op != b.node.op or a.node.attrs != b.node.attrs:
-        return None
-    axis = 0 if a.node.op == "matmul" else a.node.ndim - 1
-    are_alike = _are_alike(a.lefts[0], b.lefts[0], a.node.ndim - 1) and _are_alike(a.weights[0], b.weights[0], axis)
-    if not are_alike or a.node.attrs.get("groups", 1) != 1 or a.depth + b.depth > _DEEPEST:
-        return None
-    return Factors(a.node, [*a.lefts, *b.lefts], [*a.weights, *b.weights])
-
-
-def _are_alike(a: Grid, b: Grid, axis: int) -> bool:
-    first, second = ((*x.shape[:axis], *x.shape[axis + 1 :]) for x in (a.codes, b.codes))
-    return a.codes.dtype == b.codes.dtype and always(first, second) and are_same(a.zero, b.zero)
-
-
-def _joined(parts: Sequence[Node], axis: int) -> Node:
-    """A concat, or the tensor that the parts were cut from."""
-    if len(parts) == 1:
-        return parts[0]
-    views = list(map(ops.origin, parts))
-    first = views[0]
-    if first.op == "permute" and all((view.op, view.attrs) == (first.op, first.attrs) for view in views):
-        return ops.permute(_joined([view.inputs[0] for view in views], first.attrs["axes"][axis]), **first.attrs)
-    start = 0
-    for view in views:
-        if (view.op, view.attrs) != ("slice", {"axis": axis, "start": start, "step": 1}):
-            break
-        if view.inputs[0] is not first.inputs[0]:
-            break
-        start += view.shape[axis]
-    else:
-        return ops.narrow(first.inputs[0], axis, 0, start)
-    return ops.concat(parts, axis)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from devfw.ir import Constant, Node, dtypes
+from devfw.ir import Constant, Node, dtypes, ops
 from devfw.ir.dtypes import DType
 from devfw.kit import Expr, Kernel, Quantized, ceil_div, quantized, unwidened
 from devfw_vulkan import expressions
@@ -73,6 +73,7 @@ def _for_codes(codes: Quantized, dtype: DType, rows: int, device: Capabilities) 
     digits = 2 if dtype in dtypes.HALVES else 3
     # Three digits of four rows save no instructions, and need more registers than Intel has.
     integer = device.integer_dots and (digits == 2 or rows <= 2)
+    integer &= ops.scalar_value(codes.scales) != 1  # Bare codes may be a product of integers, which must be exact.
     slots = chunk // 8 * (1 if integer and digits == 2 else 2)
     return _Variant(
         "matvec_packed_integer" if integer else "matvec_packed",
