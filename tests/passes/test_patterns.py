@@ -190,6 +190,36 @@ def test_a_causal_mask_becomes_a_limit():
     assert "where" not in kinds(nodes)
 
 
+def shown_by(condition, hidden=-math.inf):
+    return ops.where(condition, ops.constant(0, FLOAT32), hidden)
+
+
+ALL, CAUSAL = ops.constant(np.ones((5, 1), BOOL)), ops.constant(np.tri(5, 6, dtype=BOOL))
+BY_BATCH = ops.constant(np.arange(6) < np.array([2, 6]).reshape(2, 1, 1, 1))
+GIVEN_MASKS = {
+    "shows all": (lambda _: shown_by(ALL), None, False),
+    "causal": (lambda _: shown_by(CAUSAL), None, True),
+    "causal and finite": (lambda _: shown_by(CAUSAL, LOWEST), None, True),
+    "by batch": (lambda _: shown_by(BY_BATCH), None, True),
+    "padding": (lambda padding: shown_by(ALL & padding, LOWEST), 12, False),
+    "causal and padding": (lambda padding: shown_by(CAUSAL & padding), 12, True),
+    "causal and padding, finite": (lambda padding: shown_by(CAUSAL & padding, LOWEST), 60, False),
+    "a window": (lambda _: shown_by(CAUSAL & ops.constant(~np.tri(5, 6, -2, dtype=BOOL))), 30, False),
+    "a blind row": (lambda _: shown_by(ops.constant(np.tri(5, 6, -1, dtype=BOOL)), LOWEST), 30, False),
+    "a mild penalty": (lambda _: shown_by(CAUSAL, -2.0), 30, False),
+}
+
+
+@pytest.mark.parametrize("name", GIVEN_MASKS)
+def test_a_given_mask_keeps_only_what_a_limit_cannot_say(name):
+    make, mask_size, has_limit = GIVEN_MASKS[name]
+    padding = np.array([[0, 0, 1, 1, 1, 1], [1, 1, 1, 1, 0, 0]], BOOL).reshape(2, 1, 1, 6)
+    nodes = recognized(lambda q, k, v, x: ops.attention(q, k, v, 0.3, mask=make(x)), *operands()[:3], padding)
+    (attention,) = (node for node in nodes if node.op == "attention")
+    extras = dict(zip(attention.attrs["extras"], attention.inputs[3:], strict=True))
+    assert ("limit" in extras, extras["mask"].inputs[0].size if "mask" in extras else None) == (has_limit, mask_size)
+
+
 @pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize(
     ("repeat", "heads"),

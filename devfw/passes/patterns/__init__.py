@@ -9,8 +9,8 @@ from devfw.ir import Graph, Node, ops
 from devfw.passes.patterns import attention, embeddings, experts, limits, rotary, rows
 from devfw.sizes import optional
 
-_OF_NODES = ("softmax", "norm", "attention", "limits", "rotary", "embeddings")
-NAMES = ("experts", *_OF_NODES)
+_OF_NODES = ("softmax", "norm", "attention", "rotary", "embeddings")
+NAMES = ("experts", *_OF_NODES, "limits")
 
 
 def recognize(graph: Graph, skipped: Collection[str] = ()) -> Graph:
@@ -23,7 +23,6 @@ def recognize(graph: Graph, skipped: Collection[str] = ()) -> Graph:
         rows.softmax,
         rows.norm,
         lambda node: attention.recognized(node, shared),
-        limits.limited,
         rotary.half_turn,
         embeddings.packed_rows,
     )
@@ -37,4 +36,5 @@ def recognize(graph: Graph, skipped: Collection[str] = ()) -> Graph:
             shared.add(node)
         return node
 
-    return graph.rewrite(rule)
+    rewritten = graph.rewrite(rule)
+    return rewritten if "limits" in skipped else limits.limited(rewritten)

@@ -9,18 +9,14 @@ import math
 from collections.abc import Set
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from devfw.ir import Constant, Node, dtypes, ops, opset
-from devfw.ir.dtypes import INT32
 from devfw.passes.patterns.heads import fold_repeats
-from devfw.passes.patterns.limits import limited
+from devfw.passes.patterns.limits import ABSORBING
 from devfw.passes.patterns.matching import operand, reduced_axis, scaled, with_number
 
 _DEEPEST_HEAD = 256  # Attention kernels hold a query and its result in registers. Deeper ones are better as matmuls.
 _LONGEST_CHAIN = 12  # Of steps between the product and the softmax.
 _HIDING = -1e9  # A score this low has no weight beside any real one.
-_ABSORBING = -1e30  # Adding a real score to this leaves it as it is.
 
 
 @dataclass
@@ -127,7 +123,7 @@ def _fills_are_plain(scores: _Scores) -> bool:
     """A fill that does not absorb the scores is like a mask only if it is the last step, and the only mask."""
     steps = [step for step, _ in scores.steps if not _keeps_matrices(step)]
     masks = [step for step in steps if step.op in ("add", "where")]
-    return all(fill[1] <= _ABSORBING or masks == steps[-1:] for step in masks if (fill := _hiding_fill(step)))
+    return all(fill[1] <= ABSORBING or masks == steps[-1:] for step in masks if (fill := _hiding_fill(step)))
 
 
 def _unscaled(x: Node) -> tuple[Node, float]:
@@ -193,15 +189,12 @@ def _attention(result: Node, scores: _Scores, *, zeroes_blind_rows: bool) -> Nod
         elif filled := _hiding_fill(step):
             hidden = _four_axes(filled[0], step.shape, batch)
             mask = ops.where(hidden, filled[1], ops.constant(0, dtype) if mask is None else mask)
-            if filled[1] > _ABSORBING and _may_hold(blind := ops.reduce(hidden, "min", [-1], keep=True)):
+            if filled[1] > ABSORBING and _may_hold(blind := ops.reduce(hidden, "min", [-1], keep=True)):
                 q = ops.where(blind, 0, q)  # All of such a row's scores were one number.
     softcap, scale = (0.0, scale) if scale_within_cap is None else (scale, scale * scale_within_cap)
     if not 0 < scale < math.inf:
         return None
-    limit = None if mask is None else _as_limit(mask, k.shape[2])
-    extras = {"mask": mask} if limit is None else {"limit": limit}
-    attended = ops.attention(q, *fold_repeats(k, v), scale, softcap=softcap, **extras)
-    attended = attended if (shorter := limited(attended)) is None else shorter
+    attended = ops.attention(q, *fold_repeats(k, v), scale, softcap=softcap, mask=mask)
     if mask is not None and not zeroes_blind_rows and not _is_finite(mask):
         blind = ops.pointwise("eq", ops.reduce(mask, "max", [-1], keep=True), -math.inf)
         attended = ops.where(blind, math.nan, attended) if _may_hold(blind) else attended
@@ -223,17 +216,3 @@ def _is_finite(x: Node) -> bool:
         return is_flag and math.isfinite(product[1])
     numbers = [ops.scalar_value(side) for side in x.inputs[1:]]
     return x.op == "where" and all(number is not None and math.isfinite(number) for number in numbers)
-
-
-def _as_limit(mask: Node, keys: int) -> Node | None:
-    """How many keys each row sees, if a constant mask shows just the first few. Kernels then skip the rest."""
-    if not isinstance(mask, Constant) or mask.shape[1] != 1 or mask.shape[3] != keys:
-        return None
-    values = mask.value[:, 0]
-    counts = (values == 0).sum(-1)
-    seen = np.arange(keys) < counts[..., None]
-    return (
-        ops.constant(counts, INT32)
-        if counts.all() and np.where(seen, values == 0, values <= _ABSORBING).all()
-        else None
-    )
