@@ -6,6 +6,7 @@ from devfw.ir.dtypes import FLOAT16, FLOAT32, DType
 from devfw.ir.ops.basic import PRECISE, make
 
 HALF_OPERANDS = {"matmul": 2, "conv": 2, "attention": 3, "pool": 1}
+_MOVES = {*opset.VIEWS, "concat", "pad", "gather"}
 _LARGE_TABLE = 1 << 20  # A smaller table saves little, and is as likely a mask or a lookup as an embedding.
 
 
@@ -39,19 +40,40 @@ def _half_operands(node: Node) -> int:
     return 0 if is_precise else HALF_OPERANDS.get(node.op, 0)
 
 
+def _halved(graph: Graph) -> set[Node]:
+    """What the heavy ops read, and what is only ever moved there: rounding that sooner changes no result."""
+    read = set()
+    for node in graph.nodes:
+        for x in node.inputs[: _half_operands(node)]:
+            while x.op in opset.VIEWS:
+                x = x.inputs[0]
+            if x.op not in ("scatter", "gather"):
+                read.add(x)
+    exact = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.op not in _MOVES or (node in exact and node not in read):
+            exact.update(node.inputs[_half_operands(node) :])
+    moved = (
+        node for node in graph.nodes if node.inputs and node not in exact and node.op not in (*opset.VIEWS, "scatter")
+    )
+    return {node for node in (*read, *moved) if node.dtype == FLOAT32}
+
+
+def _in_halves(node: Node) -> Node:
+    """Parts are rounded before they are joined, or the whole would be stored in both types."""
+    if node.op not in ("concat", "pad"):
+        return ops.cast(node, FLOAT16)
+    parts = [ops.cast(part, FLOAT16) for part in node.inputs]
+    return ops.concat(parts, **node.attrs) if node.op == "concat" else ops.pad(*parts, **node.attrs)
+
+
 def to_fp16(graph: Graph) -> Graph:
     """Store as halves the weights, and the activations that the heavy ops read.
 
     That is nearly all the memory traffic. What else reaches memory (masks, logits, a transformer's residual stream)
     stays float32, because it is where halves overflow.
     """
-    halved = set()
-    for node in graph.nodes:
-        for x in node.inputs[: _half_operands(node)]:
-            while x.op in opset.VIEWS:
-                x = x.inputs[0]
-            if x.dtype == FLOAT32 and x.op not in ("scatter", "gather"):
-                halved.add(x)
+    halved = _halved(graph)
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         operands = list(inputs)
@@ -60,7 +82,7 @@ def to_fp16(graph: Graph) -> Graph:
         if _is_embedding(node):
             return ops.widen(_retyped(node, [ops.cast(operands[0], FLOAT16), operands[1]], FLOAT16))
         new = ops.rebuild(node, operands)
-        return ops.widen(ops.cast(new, FLOAT16)) if node in halved else new
+        return ops.widen(_in_halves(new)) if node in halved else new
 
     return graph.rewrite(rule)
 

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from devfw import kit
 from devfw.ir import Graph, dtypes, evaluate, ops
 from devfw.passes import optimize
 
@@ -50,7 +51,7 @@ def test_a_convolution_absorbs_padding_with_zeros_only(value, pads):
 
 def attention_layer(x):
     q, k, v = (ops.reshape(ops.matmul(x, weight(8, 8)) + weight(8), (1, 5, 2, 4)) for _ in range(3))
-    mask = ops.constant([0, 0, 0, 0, np.finfo(np.float32).min], dtypes.FLOAT32)
+    mask = ops.constant([0, 0, 0, np.finfo(np.float32).min, 0], dtypes.FLOAT32)
     return ops.attention(*(ops.permute(part, (0, 2, 1, 3)) for part in (q, k, v)), 0.5, mask=mask)
 
 
@@ -63,6 +64,36 @@ def test_fp16_halves_the_heavy_operands_and_leaves_the_mask():
     operands = {node.op: [x.dtype.name for x in node.inputs] for node in graph.nodes}
     assert operands["matmul"] == ["float16"] * 2
     assert operands["attention"] == ["float16"] * 3 + ["float32"]
+
+
+def convolved(x):
+    return ops.conv(x, weight(4, 3, 3, x.shape[-1]), (1, 1), [(1, 1)] * 2, (1, 1))
+
+
+def doubled(x, axis):
+    return ops.gather(x, ops.constant(np.arange(2 * x.shape[axis]) // 2), axis)
+
+
+MOVES = {
+    "concat": lambda x: ops.concat([ops.concat([x, x], -1), ops.flip(x, 1)], -1),
+    "pad": lambda x: ops.pad(x, [(0, 0), (1, 1), (0, 2), (0, 0)], 0.1),
+    "upsampling": lambda x: doubled(doubled(x, 1), 2),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_fp16_moves_halves_between_heavy_ops(move):
+    graph = optimized(lambda x: convolved(MOVES[move](convolved(x) * 0.5)), (1, 5, 6, 4), "fp16", tolerance=1e-2)
+    written = {write.place.buffer for kernel in kit.schedule(graph, kit.Policy()).kernels for write in kernel.writes}
+    assert {buffer.dtype for buffer in written if buffer.role == "temporary"} == {dtypes.FLOAT16}
+
+
+def test_fp16_leaves_exact_a_part_that_is_also_read_elsewhere():
+    def layer(x):
+        large = x + 3000.0
+        return convolved(ops.concat([large, x], -1)) * 0.0 + (large - 3000.0)
+
+    optimized(layer, (1, 5, 6, 4), "fp16", tolerance=1e-3)
 
 
 def test_fp16_keeps_the_angles_of_a_rotary_embedding_exact():
