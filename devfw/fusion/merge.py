@@ -21,9 +21,19 @@ class Merger:
             self._link(kernel, kernel)
         for kernel in kernels:
             mergeable = policy.fusion and kernel.anchor is None and kernel.writes[0].place.buffer.role != "state"
-            # A prologue comes before an epilogue that would make one heavy kernel wait for another.
-            if not (mergeable and (self._epilogue(kernel) or self._prologue(kernel) or self._epilogue(kernel, True))):
+            if not (mergeable and self._merged(kernel)):
                 self.level[kernel] = self._earliest(kernel)
+
+    def _merged(self, kernel: Kernel) -> bool:
+        if self._only_feeds_a_reduction(kernel) and self._prologue(kernel):
+            return True
+        # A prologue comes before an epilogue that would make one heavy kernel wait for another.
+        return self._epilogue(kernel) or self._prologue(kernel) or self._epilogue(kernel, True)
+
+    def _only_feeds_a_reduction(self, kernel: Kernel) -> bool:
+        """Such as the squares of a tensor that is stored anyway. As an epilogue, they would be stored beside it."""
+        reads, readers = kernel.reads(), self._readers[kernel.writes[0].place.buffer]
+        return len(reads) == 1 and len(self._readers[reads[0]]) > 1 and [reader.op for reader in readers] == ["reduce"]
 
     def _link(self, kernel: Kernel, owner: Kernel) -> None:
         """Record that `owner` does the reads and writes of `kernel`."""

@@ -44,6 +44,14 @@ def test_a_residual_block_is_its_convolutions_with_no_layout_copies_between():
     assert len(levels([x], y, policy=Policy(fusion=False))) > 8
 
 
+def test_squares_are_summed_and_not_stored_beside_what_they_are_squares_of():
+    x = tensor(6, 8)
+    y = ops.maximum(ops.matmul(x, weight(8, 8)), 0.0)
+    graph = Graph([x], [y / ops.reduce(y * y, "sum", [0])])
+    kernels = fusion.schedule(graph, ReadsAnything()).kernels
+    assert [(kernel.op, len(kernel.writes)) for kernel in kernels] == [("matmul", 1), ("reduce", 1), ("map", 1)]
+
+
 @pytest.mark.parametrize("between", ["gather", "group", "repeat"])
 def test_what_stands_between_two_convolutions_stays_channels_last(between):
     x = tensor(1, 5, 5, 8)
