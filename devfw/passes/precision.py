@@ -64,7 +64,7 @@ def _in_halves(node: Node) -> Node:
     if node.op not in ("concat", "pad"):
         return ops.cast(node, FLOAT16)
     parts = [ops.cast(part, FLOAT16) for part in node.inputs]
-    return ops.concat(parts, **node.attrs) if node.op == "concat" else ops.pad(*parts, **node.attrs)
+    return ops.concat(parts, **node.attrs) if node.op == "concat" else ops.pad(parts[0], **node.attrs)
 
 
 def to_fp16(graph: Graph) -> Graph:

@@ -20,15 +20,38 @@ def run(path, array, function):
     return plan_for(graph, path).run(m.arrays)[0], graph
 
 
-@pytest.mark.parametrize(("op", "ulps"), [("exp", 2), ("expm1", 3), ("log", 3), ("log1p", 4), ("tanh", 6), ("erf", 6)])
-def test_error_in_units_of_the_last_place(path, op, ulps):
-    got, _ = run(path, SWEEP, lambda x: ops.pointwise(op, x))
+def assert_within(ulps, path, op, *arrays):
     m = Maker()
-    wide = ops.pointwise(op, ops.cast(m.given(SWEEP), FLOAT64))
+    operands = [m.given(array) for array in arrays]
+    (got,) = plan_for(m.graph(ops.pointwise(op, *operands)), path).run(m.arrays)
+    wide = ops.pointwise(op, *(ops.cast(x, FLOAT64) for x in operands))
     (expected,) = evaluate(m.graph(ops.cast(wide, FLOAT32)), m.arrays)
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(got[~finite], expected[~finite])
     np.testing.assert_array_max_ulp(got[finite], expected[finite], ulps)
+    return got
+
+
+@pytest.mark.parametrize(("op", "ulps"), [("exp", 2), ("expm1", 3), ("log", 3), ("log1p", 4), ("tanh", 6), ("erf", 6)])
+def test_error_in_units_of_the_last_place(path, op, ulps):
+    assert_within(ulps, path, op, SWEEP)
+
+
+@pytest.mark.parametrize("op", ["sin", "cos"])
+def test_waves_are_accurate_even_beside_their_zeros(path, op):
+    quarters = (np.arange(1, 11_000_000, 13) * (np.pi / 2)).astype(FLOAT32)
+    got = assert_within(2, path, op, np.concatenate([SPECIAL, SWEEP, quarters]))
+    assert np.signbit(got[:2]).tolist() == [False, op == "sin"]
+
+
+def test_powers_are_accurate_and_whole_ones_exact(path):
+    with np.errstate(all="ignore"):  # Exponents that spread the results over the whole range, and a little beyond.
+        exponents = np.random.default_rng(0).uniform(-160, 140, SWEEP.size).astype(FLOAT32) / np.log2(np.abs(SWEEP))
+    assert_within(1, path, "pow", SWEEP, exponents)
+    assert_within(1, path, "pow", SWEEP, np.array(2.2, FLOAT32))
+    edges = np.concatenate([SPECIAL, np.array([-1, -2, 3, 0.5, 1e-45, 3e38], FLOAT32)])
+    assert_within(1, path, "pow", edges[:, None], edges)
+    assert_within(0, path, "pow", np.arange(1, 28, dtype=FLOAT32)[:, None], np.arange(6, dtype=FLOAT32))
 
 
 @pytest.mark.parametrize("half", [FLOAT16, BFLOAT16], ids=str)

@@ -33,7 +33,7 @@ def _rem(a: Value, b: Value) -> Value:
 
 def _pow(a: Value, b: Value) -> Value:
     if a.is_real:
-        return elementary.from_library("pow", a, b)
+        return elementary.power(a, b)
     code, base = a.code, b.like(a)
     product, square = code.variable(base.like(1)), code.variable(base)
     remaining = code.variable((b < 0).select(b & 1, b))
@@ -56,8 +56,8 @@ def _shr(a: Value, b: Value) -> Value:
 
 OPS: dict[str, Callable[..., Value]] = {
     **{op: getattr(operator, op) for op in ("neg", "add", "sub", "mul", "lt", "le", "xor")},
-    **{op: getattr(elementary, op) for op in ("exp", "expm1", "log", "log1p", "tanh", "erf")},
-    **{op: partial(elementary.from_library, op) for op in ("sin", "cos", "atan2")},
+    **{op: getattr(elementary, op) for op in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")},
+    "atan2": partial(elementary.from_library, "atan2"),
     **{op: partial(Value.intrinsic, name=op) for op in ("floor", "trunc", "sqrt")},
     "round": partial(Value.intrinsic, name="rint"),
     "abs": lambda x: x.intrinsic("fabs") if x.is_real else x.at_least(-x),

@@ -20,7 +20,7 @@ FEW_CHANNELS = 8  # Shorter runs than this spend their time on addresses.
 
 
 def generate_conv(build: Build) -> None:
-    if depthwise.is_depthwise(build.anchor.attrs, build.anchor.inputs[1].shape):
+    if depthwise.suits(build):
         depthwise.generate(build)
     elif not build.is_integer and (tile := winograd.tile_size(build)):
         winograd.generate(build, tile)

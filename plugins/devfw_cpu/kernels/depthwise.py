@@ -1,4 +1,7 @@
-"""Depthwise convolution in one pass: a few neighbouring pixels at a time, which share their loads."""
+"""Depthwise convolution in one pass: a few neighbouring pixels at a time, which share their loads.
+
+Narrow groups run the same way, since a vector holds several. Each lane takes the members of its group in turn.
+"""
 
 import itertools
 import math
@@ -24,7 +27,7 @@ _MOST_TAPS = 32  # The last axis's taps are unrolled.
 
 @dataclass(frozen=True)
 class TapsFirst:
-    """The weight as [taps][channels]."""
+    """The weight as [taps][members of a group][channels]."""
 
     is_short: bool  # Whether to keep only the low 16 bits of each integer.
 
@@ -37,6 +40,15 @@ class TapsFirst:
 
 def is_depthwise(attrs: Mapping[str, Any], weight: Shape) -> bool:
     return bool(weight[-1] == 1 and attrs["groups"] == weight[0] and weight[-2] <= _MOST_TAPS)
+
+
+def suits(build: Build) -> bool:
+    node, weight = build.anchor, build.anchor.inputs[1].shape
+    if is_depthwise(node.attrs, weight) or build.is_integer or varies(weight):
+        return is_depthwise(node.attrs, weight)
+    members, groups = weight[-1], node.attrs["groups"]
+    is_narrow = groups > 1 and weight[0] == groups * members and build.isa.lanes(node.dtype) % (2 * members) == 0
+    return bool(is_narrow and weight[-2] * members <= _MOST_TAPS)
 
 
 def _stretches(axis: Axis, pixels: int) -> list[tuple[int, int, frozenset[int]]]:
@@ -73,6 +85,7 @@ class _Depthwise:
         *self._outer, self._last = axes
         self._grid = (math.prod(node.shape[:-2]), *node.shape[-2:])
         self._lanes = self._code.lanes_for(self._grid[2], node.dtype)
+        self._members = int(node.inputs[1].shape[-1])
         self._pixels = _pixels_a_tile(self._last.outputs)
         place = build.kernel.operands[1].plain
         fixed = place is not None and isinstance(node.inputs[1], Constant)
@@ -107,7 +120,8 @@ class _Depthwise:
                 for source, stride in zip(sources, image.strides[1:], strict=False):
                     row += source * code.stride(stride)
                 self._prefetch_next_tile(row, channel)
-                self._add_row(sums, row + channel, number, channel, skipped)
+                for member in range(self._members):
+                    self._add_row(sums, row + channel, number, member, channel, skipped)
             for pixel, total in enumerate(sums):
                 at = Cursor(self._grid, (line, column + pixel, channel), self._lanes)
                 finish(code, self._build.kernel.writes, at, total.value)
@@ -121,15 +135,16 @@ class _Depthwise:
             for offset in range(0, advance * self._lanes, CACHE_LINE // row.dtype.itemsize):
                 (start + offset).prefetch(level=2)
 
-    def _weight(self, number: Index, tap: int, channel: Value) -> Value:
-        channels, taps, weight = self._grid[2], self._last.taps, self._build.anchor.inputs[1]
+    def _weight(self, number: Index, term: int, channel: Value) -> Value:
+        """The `term`-th of a channel's weights in the row `number` of its window."""
+        channels, terms, weight = self._grid[2], self._last.taps * self._members, self._build.anchor.inputs[1]
         if self._weights is not None:
-            return (self._weights + channel + number * (taps * channels) + tap * channels).load(self._lanes)
-        at = Cursor((channels, weight.size // channels), (channel, number * taps + tap), self._lanes, axis=0)
+            return (self._weights + channel + number * (terms * channels) + term * channels).load(self._lanes)
+        at = Cursor((channels, weight.size // channels), (channel, number * terms + term), self._lanes, axis=0)
         return evaluate(self._code, self._build.kernel.operands[1], at)
 
     def _add_row(
-        self, sums: list[Variable], row: Pointer, number: Index, channel: Value, skipped: frozenset[int]
+        self, sums: list[Variable], row: Pointer, number: Index, member: int, channel: Value, skipped: frozenset[int]
     ) -> None:
         last = self._last
         terms = [
@@ -144,9 +159,11 @@ class _Depthwise:
             if offset in skipped:
                 continue
             if tap not in weights:
-                weights[tap] = self._weight(number, tap, channel)
+                weights[tap] = self._weight(number, tap * self._members + member, channel)
             if offset not in loaded or not shares_loads:
                 value = convert((row + offset * self._image.strides[-1]).load(self._lanes), self._build.anchor.dtype)
+                if self._members > 1:
+                    value = value.shuffle([lane - lane % self._members + member for lane in range(self._lanes)])
                 loaded[offset] = value if self._zero is None else value - self._zero
             sums[pixel].value = self._add_product(sums[pixel].value, loaded[offset], weights[tap])
 
