@@ -132,11 +132,11 @@ def test_every_op_on_complex_numbers_is_in_the_table():
     assert ON_COMPLEX.keys() <= TABLE.keys()
 
 
-# One matrix, a prime's matrix, two steps, three, a large prime, and a large prime among the factors.
-@pytest.mark.parametrize("length", quick_or_slow([400, 509, 1024, 2 * 3 * 5 * 7 * 11 * 13, 1031, 2 * 521], {1031}))
+# One matrix, a prime's matrix, two odd steps, two even, three, a large prime, and one among the factors.
+@pytest.mark.parametrize("length", quick_or_slow([400, 509, 945, 1024, 30_030, 1031, 2 * 521], {1031}))
 def test_any_length_is_accurate(length, device):
     def function(z, x):
-        return fft.ifft(z), fft.rfft(x), fft.irfft(z, x.shape[-1])
+        return fft.ifft(z), fft.rfft(x), fft.irfft(z, x.shape[-1]), fft.fft(x)
 
     z, x = complex_(2, length), real(2, length)
     results = compiled(function, z, x, device=device)(z, x)

@@ -17,7 +17,7 @@ from devfw.lowering.aten.common import Ints, axis_of, equal, iota, positions, re
 from devfw.lowering.aten.complex_parts import on_either, real_part
 from devfw.lowering.aten.joins import constant_pad
 from devfw.lowering.aten.promotion import floating
-from devfw.lowering.aten.views import flatten, transpose
+from devfw.lowering.aten.views import flatten, take, transpose
 from devfw.lowering.pairs import Complex
 
 Signal = Complex | Node
@@ -53,18 +53,24 @@ def _by_matrix(x: Signal, length: int, sign: int, count: int, real: bool) -> Any
 
 
 def _in_two_steps(x: Signal, length: int, sign: int, factor: int, count: int) -> Complex:
-    """At least the first `count` results."""
+    """At least the first `count` results. Half of a real signal's are the conjugates of the others."""
     rest = length // factor
 
     def columns(part: Node) -> Node:
         padded = constant_pad(part, (0, length - part.shape[-1]))
         return transpose(ops.reshape(padded, (*x.shape[:-1], factor, rest)), -1, -2)
 
-    first = _by_matrix(x.each(columns) if isinstance(x, Complex) else columns(x), factor, sign, factor, False)
-    twiddles = _roots(np.outer(positions(rest), positions(factor)), length, sign)
-    turned = first * _constant(twiddles, first.real.dtype, "twiddles", rest, factor, sign)
-    second: Complex = _transform(turned.each(transpose, -1, -2), rest, sign, -(-count // factor))
-    return second.each(transpose, -1, -2).each(flatten, -2)
+    kept, rounds = factor if isinstance(x, Complex) else factor // 2 + 1, -(-count // factor)
+    first = _by_matrix(x.each(columns) if isinstance(x, Complex) else columns(x), factor, sign, kept, False)
+    twiddles = _roots(np.outer(positions(rest), positions(kept)), length, sign)
+    turned = first * _constant(twiddles, first.real.dtype, "twiddles", rest, factor, kept, sign)
+    second: Complex = _transform(turned.each(transpose, -1, -2), rest, sign, rounds if kept == factor else rest)
+    if kept == factor:
+        return second.each(transpose, -1, -2).each(flatten, -2)
+    is_mirrored = positions(count) % factor >= kept
+    column, row = np.divmod(np.where(is_mirrored, length - positions(count), positions(count)), factor)
+    bins = second.each(flatten, -2).each(take, -1, row * rest + column)
+    return Complex(bins.real, bins.imag * ops.constant(np.where(is_mirrored, -1, 1), bins.real.dtype))
 
 
 def _as_convolution(x: Signal, length: int, sign: int) -> Complex:
