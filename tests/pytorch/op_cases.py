@@ -108,6 +108,12 @@ case(
 case("index_copy", lambda x, i, y: (x.index_copy(1, i, y), x.index_add(1, i, y)), MATRIX, T([6, 1]), normal(5, 2))
 case("writes_by_mask", lambda x, m: (x.masked_scatter(m, x * 2), x.index_put((m,), T(7.0))), MATRIX, TIES > 1)
 case("embedding_bag", lambda i, w, o: F.embedding_bag(i, w, o, padding_idx=1), T([1, 0, 4, 4, 2]), MATRIX, T([0, 2, 2]))
+case(
+    "bags_of_one_size",
+    each(*(lambda i, w, mode=mode: F.embedding_bag(i, w, mode=mode) for mode in ("sum", "mean", "max"))),
+    T([[1, 0, 4], [4, 4, 2]]),
+    MATRIX,
+)
 
 
 def _assign_slices(x):

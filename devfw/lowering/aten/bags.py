@@ -2,13 +2,16 @@
 
 import math
 
-from devfw.ir import Node, ops
+import numpy as np
+
+from devfw.ir import Constant, Node, ops
 from devfw.ir.dtypes import INT32
 from devfw.lowering.aten.backward.indexing import embedding
-from devfw.lowering.aten.common import aten, equal, iota, require
+from devfw.lowering.aten.common import aten, equal, iota, positions, require
 from devfw.lowering.aten.ordering import searchsorted
 from devfw.lowering.aten.scatters import put_rows
 from devfw.lowering.aten.views import flatten, unsqueeze
+from devfw.sizes import varies
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -30,8 +33,14 @@ def embedding_bag(
     count = offsets.size - include_last_offset
     bag, sizes = _membership(indices, offsets, count, padding_index)
     rows = _weighted(ops.gather(weight, indices, 0), sample_weights)
-    start = ops.full((count + 1, weight.shape[1]), -math.inf if mode == _MAX else 0, rows.dtype)
-    bags, winners = put_rows(start, 0, bag, rows, "maximum" if mode == _MAX else "add"), ops.full((0,), 0, INT32)
+    start, winners = -math.inf if mode == _MAX else 0, ops.full((0,), 0, INT32)
+    if padding_index < 0 and _are_alike(offsets, count, indices.size):
+        sizes = ops.pad(ops.full((count, 1), indices.size // count, INT32), [(0, 1), (0, 0)])
+        stacked = ops.reshape(rows, (count, indices.size // count, weight.shape[1]))
+        bags = ops.pad(ops.reduce(stacked, "max" if mode == _MAX else "sum", [1]), [(0, 1), (0, 0)], start)
+    else:
+        empty = ops.full((count + 1, weight.shape[1]), start, rows.dtype)
+        bags = put_rows(empty, 0, bag, rows, "maximum" if mode == _MAX else "add")
     if mode == _MAX:
         places = ops.where(equal(rows, ops.gather(bags, bag, 0)), unsqueeze(iota(indices.size), 1), indices.size)
         first = put_rows(ops.full(bags.shape, indices.size, INT32), 0, bag, places, "minimum")
@@ -40,6 +49,13 @@ def embedding_bag(
         bags = ops.where(equal(sizes, 0), 0, bags if mode == _MAX else bags / ops.cast(sizes, bags.dtype))
     notes = bag, ops.narrow(flatten(sizes), 0, 0, offsets.size), winners
     return ops.cast(ops.narrow(bags, 0, 0, count), weight.dtype), *(ops.cast(x, indices.dtype) for x in notes)
+
+
+def _are_alike(offsets: Node, count: int, total: int) -> bool:
+    """Whether the bags are known to have one size, as those of a matrix of indices have. They need no scatter."""
+    if not isinstance(offsets, Constant) or varies((count, total)) or not 0 < count <= total or total % count:
+        return False
+    return np.array_equal(offsets.value, positions(offsets.size) * (total // count))
 
 
 def _membership(indices: Node, offsets: Node, count: int, padding_index: int) -> tuple[Node, Node]:
