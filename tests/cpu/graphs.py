@@ -165,6 +165,7 @@ CASES = {
     "scan-in-pieces": lambda m: ops.scan(m.given(m.random.integers(-9, 9, (2, 70_001))), "sum", 1),
     "scatter-rows": scatter(101, 3000, 24, "add"),
     "scatter-unique": scatter(50_001, 40_001, 1, "replace", unique=True),
+    "gather-runs": lambda m: ops.gather(m.input(5, 101, dtype=FLOAT16), m.given(np.r_[3:0:-1, 0:101, 60:101]), 1),
     "pool": lambda m: ops.pool(m.input(2, 21, 23, 19), "max", (3, 3), (2, 2), [(1, 1)] * 2, (1, 1)),
     "transpose": lambda m: ops.permute(m.input(3, 131, 277), (0, 2, 1)) + 1.0,
     "channels-last": lambda m: ops.permute(m.input(2, 3, 70, 71), (0, 2, 3, 1)),

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from devfw.ir.dtypes import BOOL, FLOATS
+from devfw.ir.dtypes import BOOL, FLOATS, INT64
 from devfw.kit import Expr, Place, Write, always, places, walk
 from devfw_cpu.codegen import pointwise
 from devfw_cpu.codegen.convert import convert
@@ -73,12 +73,25 @@ def _each_lane(pointers: list[Pointer], contiguous: bool, lanes: int) -> list[Po
     return pointers if len(pointers) == lanes else [pointers[0] + lane * contiguous for lane in range(lanes)]
 
 
+def _along_row(code: Step, row: Pointer, index: Value) -> Value:
+    """Indices that count up, as most of a padded or a rolled row's do, need one load."""
+    is_run = index.equals(index.lane(0) + code.vector(range(index.lanes), INT64)).fold(Value.__and__)
+    loaded = code.variable(code.constant(0, row.dtype, index.lanes))
+    with code.when(is_run):
+        loaded.value = (row + index.lane(0)).load(index.lanes)
+    with code.when(~is_run):
+        loaded.value = join([(row + index.lane(lane)).load() for lane in range(index.lanes)])
+    return loaded.value
+
+
 def _load(code: Step, expr: Expr, at: Cursor, index: Value | None) -> Value:
     assert expr.place is not None
     pointers, contiguous = locate(code, expr.place, at)
     if index is not None:
         size, stride = expr.value
         move = code.checked(index, size, expr.source) * code.stride(stride)
+        if move.lanes > 1 and len(pointers) == 1 and not contiguous and always(stride, 1):
+            return convert(_along_row(code, pointers[0], move), expr.dtype)
         if move.lanes > 1:
             pointers, contiguous = _each_lane(pointers, contiguous, at.lanes), False
         pointers = [pointer + move.lane(lane) for lane, pointer in enumerate(pointers)]
