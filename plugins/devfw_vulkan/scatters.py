@@ -45,12 +45,12 @@ def _distinct_lines(indices: Node, axis: int) -> Node:
     return ops.expand(line, _with(line.shape, axis, indices.shape[axis]))
 
 
-def _counting(like: Node, axis: int, count: int) -> Node:
-    return ops.scan(ops.full(_with((1,) * like.ndim, axis, count), 1, INT32), "sum", axis) - 1
+def _counting(rank: int, axis: int, count: int) -> Node:
+    return ops.scan(ops.full(_with((1,) * rank, axis, count), 1, INT32), "sum", axis) - 1
 
 
 def _checked(indices: Node, size: int) -> Node:
-    return ops.gather(ops.scan(ops.full((size,), 1, INT32), "sum", 0) - 1, indices, 0)
+    return ops.gather(_counting(1, 0, size), indices, 0)
 
 
 def _by_last_update(node: Node) -> Node:
@@ -58,7 +58,7 @@ def _by_last_update(node: Node) -> Node:
     (x, indices, updates), axis = node.inputs, node.attrs["axis"]
     if not (updates.op == "expand" and updates.inputs[0].shape[axis] == 1):
         lines = _distinct_lines(indices, axis)
-        own = ops.expand(_counting(x, axis, lines.shape[axis]), lines.shape)
+        own = ops.expand(_counting(x.ndim, axis, lines.shape[axis]), lines.shape)
         last = ops.scatter(ops.full(_with(lines.shape, axis, x.shape[axis]), 0, INT32), lines, own, axis, "maximum")
         updates = ops.gather_elements(updates, ops.expand(ops.gather_elements(last, lines, axis), updates.shape), axis)
     return ops.scatter(x, indices, updates, axis, unique=True)
@@ -83,7 +83,7 @@ def _by_sorting(node: Node) -> Node:
     def pick(values: Node, places: Node) -> Node:
         return ops.gather_elements(values, ops.expand(places, _with(values.shape, axis, places.shape[axis])), axis)
 
-    order, own = ops.argsort(indices, axis), _counting(x, axis, length)
+    order, own = ops.argsort(indices, axis), _counting(x.ndim, axis, length)
     keys = _checked(pick(indices, order), size)
     totals, reach = pick(updates, order), 1
     # After each round, an update has taken in those with its key among the next `reach`.
