@@ -166,6 +166,7 @@ CASES = {
     "scatter-rows": scatter(101, 3000, 24, "add"),
     "scatter-unique": scatter(50_001, 40_001, 1, "replace", unique=True),
     "gather-runs": lambda m: ops.gather(m.input(5, 101, dtype=FLOAT16), m.given(np.r_[3:0:-1, 0:101, 60:101]), 1),
+    "every-other": lambda m: ops.strided_slice(m.input(3, 101), 1, 0, 51, 2) + 1.0,
     "pool": lambda m: ops.pool(m.input(2, 21, 23, 19), "max", (3, 3), (2, 2), [(1, 1)] * 2, (1, 1)),
     "transpose": lambda m: ops.permute(m.input(3, 131, 277), (0, 2, 1)) + 1.0,
     "channels-last": lambda m: ops.permute(m.input(2, 3, 70, 71), (0, 2, 3, 1)),

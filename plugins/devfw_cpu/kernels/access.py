@@ -84,9 +84,24 @@ def _along_row(code: Step, row: Pointer, index: Value) -> Value:
     return loaded.value
 
 
+def _takes_every_other(place: Place, at: Cursor) -> bool:
+    """As the parts of complex numbers and of rotary pairs do."""
+    axes = place.layout.split(at.shape)
+    dims = axes[at.axis] if axes and at.lanes > 2 else ()
+    return bool(dims) and always(dims[-1][1], 2) and (len(dims) == 1 or always(dims[-1][0] % at.lanes, 0))
+
+
+def _every_other(first: Pointer, lanes: int) -> Value:
+    """The two loads overlap, so as not to pass the last element."""
+    positions = [2 * lane + (2 * lane >= lanes) for lane in range(lanes)]
+    return first.load(lanes).shuffle(positions, (first + (lanes - 1)).load(lanes))
+
+
 def _load(code: Step, expr: Expr, at: Cursor, index: Value | None) -> Value:
     assert expr.place is not None
     pointers, contiguous = locate(code, expr.place, at)
+    if index is None and _takes_every_other(expr.place, at):
+        return convert(_every_other(pointers[0], at.lanes), expr.dtype)
     if index is not None:
         size, stride = expr.value
         move = code.checked(index, size, expr.source) * code.stride(stride)
