@@ -118,6 +118,11 @@ PRODUCTS = {
     "cdist": lambda n: (torch.cdist, randn(n * 300, 128), randn(1000, 128)),
     "rfft": lambda n: (lambda x: torch.view_as_real(torch.fft.rfft(x)), randn(n * 500, 1024)),
     "rfft, one row": lambda n: (lambda x: torch.view_as_real(torch.fft.rfft(x)), randn(n * 48_000)),
+    "irfft": lambda n: (lambda x: torch.fft.irfft(torch.view_as_complex(x)), randn(n * 500, 513, 2)),
+    "fft2": lambda n: (
+        lambda x: torch.view_as_real(torch.fft.fft2(torch.view_as_complex(x))),
+        randn(n * 4, 256, 256, 2),
+    ),
     "LSTM, 2 x 512": lambda n: sequence(nn.LSTM(512, 512, 2), n * 20, 1),
     "GRU, both ways, batch 16": lambda n: sequence(nn.GRU(128, 128, bidirectional=True), n * 20, 16),
 }

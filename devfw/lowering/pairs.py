@@ -65,6 +65,12 @@ class Complex:
     def each(self, function: Callable[..., Node], *args: Any) -> Complex:
         return Complex(function(self.real, *args), function(self.imag, *args))
 
+    def move_axis(self, axis: int, to: int) -> Complex:
+        """Parts that lie side by side stay so."""
+        if self.source is None:
+            return self.each(ops.move_axis, axis, to)
+        return Complex.unpacked(ops.move_axis(self.source, axis % self.ndim, to % self.ndim))
+
     def conjugate(self) -> Complex:
         return Complex(self.real, -self.imag)
 

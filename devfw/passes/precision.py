@@ -36,7 +36,8 @@ def _is_embedding(node: Node) -> bool:
 
 
 def _half_operands(node: Node) -> int:
-    is_precise = any(isinstance(x, Constant) and x.key.startswith(PRECISE) for x in node.inputs)
+    operands = [x.inputs[0] if x.op == "expand" else x for x in node.inputs]
+    is_precise = any(isinstance(x, Constant) and x.key.startswith(PRECISE) for x in operands)
     return 0 if is_precise else HALF_OPERANDS.get(node.op, 0)
 
 

@@ -145,6 +145,14 @@ def test_any_length_is_accurate(length, device):
     assert not results[1].imag[:, [0, 0 if length % 2 else -1]].any()
 
 
+def test_a_long_axis_before_wide_ones(device):
+    def function(z):
+        return fft.ifft(z, dim=1), fft.irfft2(z, dim=(1, 3))
+
+    z = complex_(2, 135, 3, 11)
+    assert_near(compiled(function, z, device=device)(z), function(z))
+
+
 @pytest.mark.parametrize("length", [2**20, 10**6, 100_003])
 def test_the_work_is_near_n_log_n(length):
     bins = TABLE["aten._fft_r2c.default"](x := ops.placeholder((length,), FLOAT32), [0], 0, True)
@@ -161,9 +169,11 @@ def test_double_precision():
     assert_near(compiled(lambda z: fft.fft(z * Z[0, 0]), z)(z), fft.fft(z * Z[0, 0]), 1e-14)
 
 
-def test_half_precision_leaves_a_transform_alone():
-    x = real(3, 400) * 1e5
+@pytest.mark.parametrize("shape", [(3, 400), (3, 1024), (1, 1, 1024), (1024,)], ids=str)
+def test_half_precision_leaves_a_transform_alone(shape):
+    x = real(*shape)
     assert_near(compiled(lambda x: fft.rfft(x), x, precision="fp16")(x), fft.rfft(x))
+    assert_near(compiled(lambda x: fft.rfft(x), x, precision="fp16")(x * 1e5), fft.rfft(x * 1e5))
 
 
 class Vocoder(nn.Module):

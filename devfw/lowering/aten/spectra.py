@@ -12,7 +12,8 @@ from devfw.ir.dtypes import FLOAT32, Array, DType
 from devfw.lowering.aten.common import aten, positions, require
 from devfw.lowering.aten.complex_math import multiply
 from devfw.lowering.aten.complex_parts import on_either, real_part
-from devfw.lowering.aten.fourier import Signal, complex_transform, of_real, to_real
+from devfw.lowering.aten.dft import Signal
+from devfw.lowering.aten.fourier import complex_transform, of_real, to_real
 from devfw.lowering.aten.joins import constant_pad, pad
 from devfw.lowering.aten.views import flatten, slice_axis, transpose, windows
 from devfw.lowering.pairs import Complex
