@@ -8,6 +8,7 @@ from devfw.ir import Graph
 from devfw.passes import patterns
 from devfw.passes.convolutions import simplify_convolutions
 from devfw.passes.doubles import narrow_doubles
+from devfw.passes.pools import reduce_large_windows
 from devfw.passes.precision import to_fp16, to_fp32
 from devfw.passes.sharing import merge_duplicates
 from devfw.passes.siblings import merge_sibling_matmuls
@@ -15,7 +16,7 @@ from devfw.support import debug
 from devfw.support.wording import suggestion
 
 # What `DEVFW_SKIP_PASSES` may name. No answer depends on any of them, apart from rounding.
-SWITCHES = ("fp32", "doubles", "duplicates", "patterns", *patterns.NAMES, "convolutions", "siblings", "fp16")
+SWITCHES = ("fp32", "doubles", "duplicates", "patterns", *patterns.NAMES, "convolutions", "pools", "siblings", "fp16")
 
 
 def optimize(graph: Graph, precision: str = "native") -> Graph:
@@ -28,6 +29,7 @@ def optimize(graph: Graph, precision: str = "native") -> Graph:
         ("patterns", lambda graph: patterns.recognize(graph, skipped)),
         ("duplicates", merge_duplicates),
         ("convolutions", simplify_convolutions),
+        ("pools", reduce_large_windows),
         ("siblings", merge_sibling_matmuls),
         *([("fp16", to_fp16), ("duplicates", merge_duplicates)] if precision == "fp16" else []),
     ]

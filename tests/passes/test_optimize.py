@@ -40,6 +40,25 @@ def test_a_convolution_whose_windows_never_overlap_is_a_matmul(window, stride):
     assert (count(graph)["conv"], count(graph)["matmul"]) == (0, 1)
 
 
+@pytest.mark.parametrize("kind", ["sum", "max"])
+@pytest.mark.parametrize(
+    ("window", "stride", "padding", "dilation", "pools"),
+    [
+        ((50, 60), (50, 60), [(0, 15), (3, 20)], (1, 1), 0),
+        ((17, 18), (17, 18), [(0, 0), (0, 0)], (1, 1), 0),
+        ((30, 9), (30, 9), [(4, 0), (0, 0)], (1, 1), 0),
+        ((17, 18), (17, 18), [(0, 16), (0, 0)], (1, 1), 1),
+        ((17, 18), (17, 18), [(1, 0), (0, 0)], (1, 1), 1),
+        ((17, 18), (17, 9), [(0, 0), (0, 0)], (1, 1), 1),
+        ((17, 18), (17, 18), [(0, 0), (0, 0)], (2, 1), 1),
+        ((5, 5), (5, 5), [(0, 0), (0, 0)], (1, 1), 1),
+    ],
+)
+def test_a_pool_whose_large_windows_never_overlap_is_a_reduction(kind, window, stride, padding, dilation, pools):
+    graph = optimized(lambda x: ops.pool(x, kind, window, stride, padding, dilation), (2, 35, 37, 3), tolerance=1e-4)
+    assert count(graph)["pool"] == pools
+
+
 @pytest.mark.parametrize(("value", "pads"), [(0, 0), (1, 1)])
 def test_a_convolution_absorbs_padding_with_zeros_only(value, pads):
     def layer(x):
