@@ -89,6 +89,8 @@ case("joins", lambda a, b: (torch.cat([a, b, a], 1), torch.stack([a, a * 2], -1)
 case("constant_padding", lambda x: F.pad(x, (2, -1, 0, 3), value=-1.5), IMAGE)
 for _mode in ("reflect", "replicate", "circular"):
     case(f"{_mode}_padding", lambda x, mode=_mode: F.pad(x, (2, 3, -1, 4), mode), IMAGE)
+case("large_eye", lambda x: torch.eye(300)[:5, :7] * x, MATRIX)
+case("checks_of_data", lambda x: ((x > -9)._is_all_true(), (x > 0)._is_all_true(), (x > 0)._is_any_true()), MATRIX)
 case("factories", lambda x: (x + torch.arange(1, 15, 2), torch.eye(2, 3), torch.linspace(0, 1, 7) * x), MATRIX)
 
 # Indexing and scattering.

@@ -108,7 +108,7 @@ def _part_by_part(name: str, values: tuple[int, ...], *args: Any) -> Any:
 
 
 _ALIKE = {
-    (): """zeros zeros_like zero new_zeros ones ones_like new_ones eye.m empty.memory_format empty_like new_empty
+    (): """zeros zeros_like zero new_zeros ones ones_like new_ones eye eye.m empty.memory_format empty_like new_empty
         empty_strided empty_permuted new_empty_strided""",
     (0,): """clone alias detach contiguous lift_fresh lift_fresh_copy resolve_conj resolve_neg scalar_tensor neg
         _neg_view view reshape _unsafe_view view_as reshape_as flatten.using_ints unflatten.int unsqueeze squeeze

@@ -134,6 +134,12 @@ def eye(rows: int, columns: int, dtype: DType | None = None, *_: object) -> Node
     return ops.cast(equal(diagonal_number(rows, columns), 0), FLOAT32 if dtype is None else dtype)
 
 
+@aten("eye")
+def square_eye(size: int, dtype: DType | None = None, *_: object) -> Node:
+    """From 256 on, torch's decomposition counts in uint16."""
+    return eye(size, size, dtype)
+
+
 def _clamped(diagonal: int) -> int:
     """No matrix has a diagonal beyond int32."""
     return max(min(diagonal, 2**31 - 1), -(2**31))

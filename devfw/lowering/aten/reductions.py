@@ -88,8 +88,8 @@ def _quantify(kind: str, x: Node, dims: Dims = None, keep: bool = False) -> Node
     return ops.cast(flags, UINT8) if x.dtype == UINT8 else flags
 
 
-aten("any", "any.dim", "any.dims")(functools.partial(_quantify, "max"))
-aten("all", "all.dim", "all.dims")(functools.partial(_quantify, "min"))
+aten("_is_any_true", "any", "any.dim", "any.dims")(functools.partial(_quantify, "max"))
+aten("_is_all_true", "all", "all.dim", "all.dims")(functools.partial(_quantify, "min"))
 
 
 def variance(x: Node, dims: Dims, correction: Scalar | None, keep: bool) -> Node:
