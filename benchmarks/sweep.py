@@ -1,7 +1,7 @@
 """Time every family of ops beside torch on the same hardware, at one size and at ten times that.
 
     python benchmarks/sweep.py cpu [--threads N]      beside torch's CPU kernels
-    python benchmarks/sweep.py vulkan                 beside CUDA, with all tensors on the GPU
+    python benchmarks/sweep.py vulkan [--workers N]   beside CUDA, with all tensors on the GPU
     python benchmarks/sweep.py cpu -k "top*" "sort*"  some of the cases
 
 Each time is the best of several calls in float32, from Python until the result is there. Every output is checked. The
@@ -13,11 +13,14 @@ import contextlib
 import fnmatch
 import itertools
 import math
+import multiprocessing
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +31,8 @@ import devfw
 
 TOLERANCE = 1e-3  # Relative L2 error of floats. torch's own long sums in float32 are no better.
 TURNS = 3
+WARM_UP_SECONDS = 2  # A GPU takes that long to reach its full clock.
+Case = tuple[str, int]  # A name and a factor.
 
 
 class Call(torch.nn.Module):
@@ -50,6 +55,12 @@ class Pair(NamedTuple):
         return all(
             agree(got.numpy(), wanted.cpu().numpy()) for got, wanted in zip(self.ours(), self.theirs(), strict=True)
         )
+
+
+class Timing(NamedTuple):
+    ours: float
+    theirs: float
+    is_right: bool
 
 
 def agree(got: np.ndarray, wanted: np.ndarray) -> bool:
@@ -93,47 +104,88 @@ def best_seconds(runs: Sequence[Callable[[], object]], seconds: float, clock: Ca
     return best
 
 
+def timed(chosen: argparse.Namespace, cases: Sequence[Case], turn: Callable[[Pair], Any]) -> dict[Case, Timing]:
+    """Prepare all of `cases`, and then time them within the context that `turn` gives."""
+    on_cpu = chosen.device == "cpu"
+    options = {"threads": chosen.threads} if on_cpu else {}
+    torch.set_num_threads(chosen.threads)
+    torch.backends.cudnn.allow_tf32 = False
+    # One thread's own time does not count what else a busy machine does.
+    clock = time.process_time if on_cpu and chosen.threads == 1 else time.perf_counter
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        pairs = {case: stack.enter_context(prepared(*case, chosen.device, chosen.peer, options)) for case in cases}
+        right = {case: pair.is_right() for case, pair in pairs.items()}
+        with turn(pairs[cases[0]]):
+            return {
+                case: Timing(*best_seconds((pair.ours, pair.theirs), chosen.seconds, clock), right[case])
+                for case, pair in pairs.items()
+            }
+
+
+@contextlib.contextmanager
+def gpu_alone(everyone: Any, lock: Any, pair: Pair) -> Iterator[None]:
+    """No other worker prepares, times or tears down meanwhile."""
+    if everyone.wait() == 0:
+        best_seconds([pair.ours], WARM_UP_SECONDS, time.perf_counter)
+    everyone.wait()
+    with lock:
+        yield
+    everyone.wait()
+
+
+def side_by_side(chosen: argparse.Namespace, cases: Sequence[Case]) -> dict[Case, Timing]:
+    """Compiling takes longer than timing, and a GPU that waits for it slows its clock. So all are compiled first."""
+    spawn, count, timings = multiprocessing.get_context("spawn"), min(chosen.workers, len(cases)), {}
+    with spawn.Manager() as shared, ProcessPoolExecutor(count, spawn) as pool:
+        turn = partial(gpu_alone, everyone := shared.Barrier(count), shared.Lock())
+        try:
+            for done in as_completed(pool.submit(timed, chosen, cases[at::count], turn) for at in range(count)):
+                timings |= done.result()
+        finally:
+            everyone.abort()  # Or the others would wait for one that has failed.
+    return timings
+
+
+def report(timings: dict[Case, Timing], names: Sequence[str], factors: Sequence[int]) -> None:
+    columns = [f"{who} at {factor}x" for factor in factors for who in ("devfw, ms,", "torch, ms,", "Ratio")]
+    print(f"| Case | {' | '.join(columns)} | devfw's growth | torch's |\n" + "|---" * (len(columns) + 3) + "|")
+    for name in names:
+        sizes = [timings[name, factor] for factor in factors]
+        cells = [f"{ours * 1e3:.3f} | {theirs * 1e3:.3f} | {ours / theirs:.1f}" for ours, theirs, _ in sizes]
+        cells += [f"{sizes[-1].ours / sizes[0].ours:.1f}", f"{sizes[-1].theirs / sizes[0].theirs:.1f}"]
+        print(f"| {name} | {' | '.join(cells)} |")
+    ratios = [timing.ours / timing.theirs for timing in timings.values()]
+    beyond = [sum(ratio > bound for ratio in ratios) for bound in (3, 10)]
+    wrong = [f"{name} at {factor}x" for (name, factor), timing in timings.items() if not timing.is_right]
+    print(f"Of {len(ratios)} ratios, {beyond[0]} are above 3 and {beyond[1]} above 10.", end=" ")
+    print(f"Their geometric mean is {statistics.geometric_mean(ratios):.2f}. Wrong: {'; '.join(wrong) or 'none'}.")
+
+
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("device")
     parser.add_argument("-k", nargs="+", default=["*"], metavar="PATTERN", help="the cases to run")
     parser.add_argument("--peer", help="torch's device: by default cpu beside cpu, and else cuda")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for both, on the CPU")
+    parser.add_argument("--workers", type=int, default=4, help="processes that compile the cases for a GPU")
     parser.add_argument("--factors", nargs="+", type=int, default=[1, 10], help="the sizes, as multiples of the least")
     parser.add_argument("--seconds", type=float, default=0.15, help="timed for each contender at each size")
-    return parser.parse_args()
+    chosen = parser.parse_args()
+    chosen.peer = chosen.peer or ("cpu" if chosen.device == "cpu" else "cuda")
+    return chosen
 
 
 def main(chosen: argparse.Namespace) -> bool:
-    on_cpu = chosen.device == "cpu"
-    peer, options = chosen.peer or ("cpu" if on_cpu else "cuda"), {"threads": chosen.threads} if on_cpu else {}
-    torch.set_num_threads(chosen.threads)
-    torch.backends.cudnn.allow_tf32 = False
-    # One thread's own time does not count what else a busy machine does.
-    clock = time.process_time if on_cpu and chosen.threads == 1 else time.perf_counter
-    columns = [f"{who} at {factor}x" for factor in chosen.factors for who in ("devfw, ms,", "torch, ms,", "Ratio")]
-    print(devfw.Target.from_device(chosen.device), f"beside torch {torch.__version__} on {peer}")
-    print(f"| Case | {' | '.join(columns)} | devfw's growth | torch's |\n" + "|---" * (len(columns) + 3) + "|")
-    ratios, wrong, warm_up = [], [], 0 if on_cpu else 2  # A GPU takes seconds to reach its full clock.
-    for name in (name for name in CASES if any(fnmatch.fnmatch(name, pattern) for pattern in chosen.k)):
-        cells, times = [], []
-        for factor in chosen.factors:
-            with prepared(name, factor, chosen.device, peer, options) as pair:
-                wrong += [] if pair.is_right() else [f"{name} at {factor}x"]
-                if warm_up and not ratios:
-                    best_seconds([pair.ours], warm_up, clock)
-                ours, theirs = best_seconds((pair.ours, pair.theirs), chosen.seconds, clock)
-            times.append((ours, theirs))
-            ratios.append(ours / theirs)
-            cells += [f"{ours * 1e3:.3f}", f"{theirs * 1e3:.3f}", f"{ratios[-1]:.1f}"]
-        cells += [f"{last / first:.1f}" for first, last in zip(times[0], times[-1], strict=True)]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    beyond = [sum(ratio > bound for ratio in ratios) for bound in (3, 10)]
-    print(f"Of {len(ratios)} ratios, {beyond[0]} are above 3 and {beyond[1]} above 10.", end=" ")
-    print(f"Their geometric mean is {statistics.geometric_mean(ratios):.2f}. Wrong: {'; '.join(wrong) or 'none'}.")
-    return not wrong
+    print(devfw.Target.from_device(chosen.device), f"beside torch {torch.__version__} on {chosen.peer}", flush=True)
+    names = [name for name in CASES if any(fnmatch.fnmatch(name, pattern) for pattern in chosen.k)]
+    cases = list(itertools.product(names, chosen.factors))
+    if chosen.device == "cpu":
+        timings = {case: timed(chosen, [case], contextlib.nullcontext)[case] for case in cases}
+    else:
+        timings = side_by_side(chosen, cases)
+    report(timings, names, chosen.factors)
+    return all(timing.is_right for timing in timings.values())
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        sys.exit(not main(arguments()))
+    sys.exit(not main(arguments()))
