@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from devfw import ConfigError
-from devfw_vulkan.families import FAMILIES, Family
+from devfw_vulkan.families import FAMILIES, Family, Fragments
 from devfw_vulkan.linker import MAX_PUSH_WORDS
 
 # What Vulkan promises of every device. The last resort of every kernel rule fits in these.
@@ -33,6 +33,7 @@ class Capabilities:
     mappable_bytes: int
     units: int
     matrix: tuple[int, int, int] | None  # The cooperative matrix's M, N and K.
+    fragments: Fragments | None  # How it lies in registers, where that is known.
     prefers_matrices: bool  # Otherwise only the tuner chooses them.
     subgroup_size: int
     integer_dots: bool  # Whether a dot product of four bytes is one instruction.
@@ -76,6 +77,7 @@ class Capabilities:
             mappable_bytes=lower("mappable_memory_size"),
             units=attrs["compute_units"],
             matrix=max(shapes) if shapes and cooperative and lower("supports_float16") else None,
+            fragments=family.fragments and FAMILIES[real["family"]].fragments,
             prefers_matrices=bool(family.matrices),
             subgroup_size=real["cooperative_matrix_subgroup_size"],
             integer_dots=lower("supports_integer_dot_product") and attrs["accelerates_integer_dot_product"],

@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from devfw.ir.dtypes import BY_NAME, FLOAT16, FLOAT32, INT64, DType
-from devfw.kit import Buffer, Expr, IndexCheck, Layout, Write, varies, walk
+from devfw.kit import Buffer, Expr, IndexCheck, Layout, Write, places, varies, walk
 from devfw_vulkan.launch import FAULT_FLAG, Hook, Launch, float_bits
 from devfw_vulkan.linker import FIRST_CALL, Operand, Value
 
 _INDEX: Value = (0,)
 _RESULT: Value = (1,)
+_STEP: Value = (1,)
 
 
 @dataclass(eq=False)
@@ -40,8 +42,8 @@ def rewritten(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Exp
 class Lanes:
     """Evaluates expressions at `width` neighbouring indices, the first of which is a multiple of `width`."""
 
-    def __init__(self, hook: Hook, width: int, index: Value = _INDEX) -> None:
-        self._hook, self._call, self._width, self._index = hook, hook.call, width, index
+    def __init__(self, hook: Hook, width: int, index: Value = _INDEX, stepping: Stepping | None = None) -> None:
+        self._hook, self._call, self._width, self._index, self._stepping = hook, hook.call, width, index, stepping
         self._values: dict[tuple[Expr, int], Value] = {}
         self.results: list[Value] = []
 
@@ -90,6 +92,8 @@ class Lanes:
             if stride:
                 step = 1 if stride == 1 else hook.number(layout.dims[at:], stride)
                 offset = digit if (step, offset) == (1, 0) else self._call("multiply_add", digit, step, offset)
+        if self._stepping and (stride := self._stepping.stride(layout) or 0):
+            offset = self._call("multiply_add", _STEP, 1 if stride == 1 else hook.number((layout, "step"), stride), offset)
         return offset
 
     def offset(self, layout: Layout, lane: int = 0) -> Operand:
@@ -147,14 +151,27 @@ class Lanes:
             self.store(buffer, [self.offset(layout, lane) for lane in range(count)], kept)
 
 
+class Stepping(NamedTuple):
+    """A hook's second parameter counts along the middle axis of `shape`, and its index is at the start of that."""
+
+    shape: tuple[int, int, int]
+
+    def stride(self, layout: Layout) -> int | None:
+        axes = layout.split(self.shape)
+        return None if axes is None or len(axes[1]) > 1 else axes[1][0][1] if axes[1] else 0
+
+    def suits(self, expr: Expr) -> bool:
+        return all(self.stride(place.layout) is not None for place in places([expr]))
+
+
 def _finish(hook: Hook, value: Value, dtype: DType) -> None:
     """Make `value` the hook's result, which must come from its last call."""
     if value != (FIRST_CALL + len(hook.calls) - 1,):
         hook.effect(f"where_{_NAMES[dtype]}", hook.call("literal_bool", 1), value, value)
 
 
-def read_scalar(launch: Launch, name: str, expr: Expr, dtype: DType) -> None:
-    lanes = Lanes(hook := launch.hook(name), 1)
+def read_scalar(launch: Launch, name: str, expr: Expr, dtype: DType, stepping: Stepping | None = None) -> None:
+    lanes = Lanes(hook := launch.hook(name), 1, stepping=stepping)
     _finish(hook, lanes.convert(lanes.value(expr, 0), expr.dtype, dtype), dtype)
 
 
@@ -163,22 +180,23 @@ def read_quad(launch: Launch, name: str, expr: Expr, width: int = 4) -> None:
     hook.effect("quad", *(lanes.value(expr, lane % width) for lane in range(4)))
 
 
-def read_raw_chunk(launch: Launch, name: str, expr: Expr, elements: int) -> None:
+def read_raw_chunk(launch: Launch, name: str, expr: Expr, elements: int, stepping: Stepping | None = None) -> None:
     """The 16 bytes, of `elements` elements, that a plain vector load starts at."""
     assert expr.plain is not None
     hook = launch.hook(name)
-    hook.effect("load_chunk", hook.address(expr.plain.buffer), Lanes(hook, 1).offset(expr.plain.layout), elements)
+    offset = Lanes(hook, 1, stepping=stepping).offset(expr.plain.layout)
+    hook.effect("load_chunk", hook.address(expr.plain.buffer), offset, elements)
 
 
-def read_chunk(launch: Launch, name: str, expr: Expr, dtype: DType, *, whole: bool) -> None:
+def read_chunk(launch: Launch, name: str, expr: Expr, dtype: DType, *, whole: bool, stepping: Stepping | None = None) -> None:
     """Sixteen bytes of `dtype` (float32 or float16), or unless `whole` one element."""
     elements, place = 16 // dtype.itemsize, expr.plain
     if whole and place and storage(place.buffer) == _NAMES[dtype] and place.layout.is_vector(elements):
-        read_raw_chunk(launch, name, expr, elements)
+        read_raw_chunk(launch, name, expr, elements, stepping)
         return
     if expr.op == "narrow" and expr.value == dtype:
         expr = expr.args[0]  # Packing rounds.
-    lanes = Lanes(hook := launch.hook(name), elements if whole else 1)
+    lanes = Lanes(hook := launch.hook(name), elements if whole else 1, stepping=stepping)
     values = [lanes.value(expr, lane) for lane in range(elements if whole else 1)]
     values += [hook.call("literal_float32", 0)] * (elements - len(values))
     if dtype == FLOAT16:

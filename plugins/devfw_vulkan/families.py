@@ -10,6 +10,13 @@ from typing import NamedTuple
 KIB = 1024
 
 
+class Fragments(NamedTuple):
+    """How cooperative matrices lie in registers: see shaders/lib/fragments.glsl."""
+
+    line_lanes: int
+    run: int
+
+
 class Family(NamedTuple):
     registers: int  # An invocation that needs more spills them.
     simd: int  # The subgroup size for cooperative matrices. 0 is the driver's own.
@@ -19,6 +26,7 @@ class Family(NamedTuple):
     unit_shared_bytes: int
     unit_speed: int  # FMAs in a nanosecond.
     matrices: bool | None  # Whether the cooperative matrices on offer are hardware. For None, only a timing tells.
+    fragments: Fragments | None = None  # Where they are known.
     outer_products: bool = False  # See shaders/lib/gemm_scalar.glsl.
     packs_halves: bool = False  # Whether the driver rounds to the nearest half, and keeps subnormals, inf and NaN.
     is_measured: bool = False  # Then there is no calibration.
@@ -47,6 +55,7 @@ _NVIDIA = Family(
     unit_shared_bytes=228 * KIB,  # An H100's. A workgroup gets 48 KiB at most on any model.
     unit_speed=218,  # An H100's 128 lanes at 1.7 GHz.
     matrices=True,  # The driver offers them only with tensor cores.
+    fragments=Fragments(4, 2),  # PTX documents which elements they are, and the order is that of driver 580.
     packs_halves=True,
     is_measured=True,
 )
@@ -133,7 +142,7 @@ FAMILIES = {
     "adreno": _ADRENO,
     "default": _DEFAULT,
     # It is there for tests, so it keeps lavapipe's matrices, emulated though they are.
-    "software": _NVIDIA._replace(simd=0, packs_halves=False),
+    "software": _NVIDIA._replace(simd=0, fragments=Fragments(8, 1), packs_halves=False),
 }
 
 _INTEL, _AMD = 0x8086, 0x1002

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from devfw.kit import Kernel
 from devfw_vulkan.choices import Chooser
-from devfw_vulkan.kernels import attention, gemm, maps, matvec, moments, rows, windows
+from devfw_vulkan.kernels import attention, attention_long, gemm, maps, matvec, moments, rows, windows
 from devfw_vulkan.launch import Launch
 
 # Each rule gives the launches, which run one after another, or None where it does not apply. The last always applies.
@@ -16,7 +16,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "normed_matmul": (matvec.launches,),
     "conv": (windows.depthwise, gemm.conv, windows.direct),
     "pool": (windows.depthwise, windows.direct),
-    "attention": (attention.launches,),
+    "attention": (attention_long.launches, attention.launches),
     "reduce": (rows.reduce,),
     "scan": (rows.scan,),
     "argsort": (rows.sort,),

@@ -3,14 +3,16 @@
 import functools
 import itertools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from devfw.ir import Node
-from devfw.ir.dtypes import FLOAT16, FLOAT32, INT32
-from devfw.kit import Kernel, bucket, ceil_div
+from devfw.ir.dtypes import FLOAT16, FLOAT32, INT32, DType
+from devfw.kit import Expr, Kernel, bucket, ceil_div
 from devfw_vulkan import expressions
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.choices import Chooser
+from devfw_vulkan.expressions import Stepping
 from devfw_vulkan.families import Family
 from devfw_vulkan.kernels import gemm
 from devfw_vulkan.launch import Launch, float_bits
@@ -63,7 +65,7 @@ class Tiling(NamedTuple):
         return ceil_div(problem.keys, self.keys * self.splits)
 
 
-def _problem(node: Node) -> Problem:
+def problem_of(node: Node) -> Problem:
     q, k, v = node.inputs[:3]
     rows = q.shape[1] // k.shape[1] * q.shape[2]
     return Problem(k.shape[0] * k.shape[1], rows, k.shape[2], int(k.shape[3]), int(v.shape[3]), q.dtype == FLOAT16)
@@ -153,20 +155,44 @@ def _ranked(problem: Problem, device: Capabilities) -> dict[Tiling, float]:
 
 def fits(node: Node, device: Capabilities) -> bool:
     """False where the heads are too wide for shared memory."""
-    problem = _problem(node)
+    problem = problem_of(node)
     keys = bucket(problem.keys, _SOFTWARE_KEYS) if device.software else 1  # Nothing else that may vary has a say.
     return bool(_ranked(problem._replace(heads=1, rows=1, keys=keys), device))
 
 
-def launches(kernel: Kernel, chooser: Chooser) -> list[Launch]:
-    node, device = kernel.anchor, chooser.device
+def extras_of(kernel: Kernel) -> dict[str, Expr]:
+    assert kernel.anchor is not None
+    return dict(zip(kernel.anchor.attrs["extras"], kernel.operands[3:], strict=True))
+
+
+def describe(launch: Launch, kernel: Kernel, dtype: DType, steppings: Mapping[str, Stepping]) -> None:
+    """What both attention shaders need to know. They read chunks of `dtype`, and some operands by `steppings`."""
+    node = kernel.anchor
     assert node is not None
-    problem, extras = _problem(node), dict(zip(node.attrs["extras"], kernel.operands[3:], strict=True))
+    problem, extras, cap = problem_of(node), extras_of(kernel), node.attrs["softcap"]
+    quads = problem.value_size % 4 == 0
+    launch.constants |= {"CAPPED": cap > 0, "LIMITED": "limit" in extras, "WRITES_QUADS": quads}
+    launch.sizes(rows=problem.rows, keys=problem.keys, scale_bits=float_bits(node.attrs["scale"] / (cap or 1)))
+    if cap:
+        launch.sizes(cap_bits=float_bits(cap))
+    launch.fixed(key_size=problem.key_size, value_size=problem.value_size)
+    for name, operand, x in zip("qkv", kernel.operands, node.inputs, strict=False):
+        whole = x.shape[3] % (16 // dtype.itemsize) == 0
+        expressions.read_chunk(launch, f"read_{name}", operand, dtype, whole=whole, stepping=steppings.get(name))
+    if "mask" in extras:
+        expressions.read_scalar(launch, "read_mask", extras["mask"], FLOAT32, steppings.get("mask"))
+    if "limit" in extras:
+        launch.divisors(key_heads=node.inputs[1].shape[1], queries=node.shape[2])
+        expressions.read_scalar(launch, "read_limit", extras["limit"], INT32)
+    expressions.write_quad(launch, "write", kernel.writes, 4 if quads else 1)
+
+
+def launches(kernel: Kernel, chooser: Chooser) -> list[Launch]:
+    assert kernel.anchor is not None
+    problem, device = problem_of(kernel.anchor), chooser.device
     largest = problem.bucketed()
-    costs, cap = _ranked(largest, device), node.attrs["softcap"]
+    costs = _ranked(largest, device)
     tiling = chooser.choose_by_cost(("attention", *largest), costs, lambda t: (problem[3:], t[:-1], t.splits > 1))
-    whole_k, whole_v = problem.key_size % tiling.chunk == 0, problem.value_size % tiling.chunk == 0
-    row_tiles, quads = ceil_div(problem.rows, tiling.rows), problem.value_size % 4 == 0
     launch = Launch(
         "attention_cooperative" if tiling.cooperative else "attention",
         device,
@@ -179,28 +205,13 @@ def launches(kernel: Kernel, chooser: Chooser) -> list[Launch]:
         KEY_CHUNKS=tiling.chunks(problem.key_size),
         VALUE_CHUNKS=tiling.chunks(problem.value_size),
         SPLIT=tiling.splits > 1,
-        CAPPED=cap > 0,
-        WHOLE_K=whole_k,
-        WHOLE_V=whole_v,
-        LIMITED="limit" in extras,
-        WRITES_QUADS=quads,
+        WHOLE_K=problem.key_size % tiling.chunk == 0,
+        WHOLE_V=problem.value_size % tiling.chunk == 0,
     )
     launch.detail = str(tiling)
-    launch.sizes(rows=problem.rows, keys=problem.keys, scale_bits=float_bits(node.attrs["scale"] / (cap or 1)))
-    if cap:
-        launch.sizes(cap_bits=float_bits(cap))
     if tiling.splits > 1:
         row_bytes = 4 * tiling.chunks(problem.value_size) * tiling.chunk + 16
         launch.split(tiling.tiles(largest), tiling.splits, tiling.rows * row_bytes)
-    launch.fixed(key_size=problem.key_size, value_size=problem.value_size)
-    launch.divisors(row_tiles=row_tiles)
-    dtype = FLOAT16 if tiling.cooperative else FLOAT32
-    for name, operand, whole in zip("qkv", kernel.operands, (whole_k, whole_k, whole_v), strict=False):
-        expressions.read_chunk(launch, f"read_{name}", operand, dtype, whole=whole)
-    if "mask" in extras:
-        expressions.read_scalar(launch, "read_mask", extras["mask"], FLOAT32)
-    if "limit" in extras:
-        launch.divisors(key_heads=node.inputs[1].shape[1], queries=node.shape[2])
-        expressions.read_scalar(launch, "read_limit", extras["limit"], INT32)
-    expressions.write_quad(launch, "write", kernel.writes, 4 if quads else 1)
+    launch.divisors(row_tiles=ceil_div(problem.rows, tiling.rows))
+    describe(launch, kernel, FLOAT16 if tiling.cooperative else FLOAT32, {})
     return [launch]

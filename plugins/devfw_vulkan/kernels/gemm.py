@@ -25,6 +25,11 @@ def matrix_constants(device: Capabilities) -> dict[str, int]:
     return dict(zip(("MATRIX_M", "MATRIX_N", "MATRIX_K"), device.matrix, strict=True), SUBGROUP=device.subgroup_size)
 
 
+def fragment_constants(device: Capabilities) -> dict[str, int]:
+    assert device.fragments is not None
+    return {name.upper(): value for name, value in device.fragments._asdict().items()}
+
+
 def _problem(node: Node, device: Capabilities, sizes: tuple[int, int, int, int], a: Operand, b: object) -> Problem:
     halves = device.matrix is not None and node.inputs[0].dtype == FLOAT16
     if isinstance(a, Across):
@@ -40,7 +45,7 @@ def _choose(problem: Problem, chooser: Chooser) -> Tiling:
     largest = problem.bucketed()
 
     def pipeline(tiling: Tiling) -> Hashable:
-        return largest[2:-2], tiling[:-1], tiling.gathers(problem), tiling.splits > 1
+        return largest[2:-2], tiling._replace(splits=1), tiling.gathers(problem), tiling.splits > 1
 
     tiling = chooser.choose_by_cost(largest, gemm_tiles.ranked(largest, chooser.device), pipeline)
     return tiling.with_splits(tiling.splits, problem) if tiling.splits > 1 else tiling
@@ -87,7 +92,7 @@ def _launch(
         device,
         tiles * tiling.splits,
         tiling.threads(device),
-        **{name.upper(): value for name, value in tiling._asdict().items() if name not in ("cooperative", "splits")},
+        **{name.upper(): value for name, value in tiling._asdict().items() if name not in ("cooperative", "splits", "buffers")},
         **({**matrix_constants(device), "LEAN": device.family.is_lean} if tiling.cooperative else {}),
         OUTER=gemm_tiles.has_outer_products(device) and not tiling.cooperative,
         PASSES=passes,
@@ -98,6 +103,8 @@ def _launch(
         WRITES_QUADS=quads,
     )
     launch.constants |= shortcuts
+    if tiling.buffers:
+        launch.constants |= {"STREAMS": True, "BUFFERS": tiling.buffers, **fragment_constants(device)}
     launch.detail = str(tiling)
     launch.sizes(rows=problem.rows, columns=problem.columns, depth=problem.depth, b_pitch=b_pitch)
     launch.divisors(tiles_m=ceil_div(problem.rows, tiling.tile_m), tiles_n=ceil_div(problem.columns, tiling.tile_n))

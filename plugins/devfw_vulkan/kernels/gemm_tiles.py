@@ -154,6 +154,7 @@ class Tiling(NamedTuple):
     workers_n: int
     slices: int
     splits: int = 1
+    buffers: int = 0  # With STREAMS, and else 0.
 
     @property
     def chunk(self) -> int:
@@ -184,7 +185,7 @@ class Tiling(NamedTuple):
 
     def shared_memory(self, device: Capabilities) -> tuple[int, int]:
         """The chunks that it takes, and the passes in which the sums then leave."""
-        operands = (self.tile_m + self.tile_n) * (self.step_chunks + 1)
+        operands = (min(self.buffers, 2) * self.tile_m or self.tile_m + self.tile_n) * (self.step_chunks + 1)
         sums = self.slices * self.tile_m * (self.tile_n // 4 + 1)
         most = self.tile_m // self.workers_m // (device.matrix[0] if self.cooperative and device.matrix else 1)
         spare = min(device.shared_bytes, device.family.shared_bytes(self.threads(device)) // 2, 36 << 10)
@@ -244,7 +245,7 @@ def estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
     cost = _SCALAR_COSTS
     if tiling.cooperative:
         cost = _LARGE_COSTS if is_large(problem, device) else _COOPERATIVE_COSTS
-    _, tile_m, tile_n, chunks, workers_m, workers_n, slices, splits = tiling
+    _, tile_m, tile_n, chunks, workers_m, workers_n, slices, splits, _ = tiling
     threads, steps, split, gathered = tiling.threads(device), tiling.steps(problem), splits > 1, tiling.gathers(problem)
     quads, loads = tile_m * tile_n // 4, (tile_m + tile_n) * chunks / threads
 
