@@ -69,16 +69,24 @@ def agree(got: np.ndarray, wanted: np.ndarray) -> bool:
     return bool(np.linalg.norm(got - wanted) <= TOLERANCE * np.linalg.norm(wanted))
 
 
+def reversed_elements(x: torch.Tensor) -> torch.Tensor:
+    return x.flatten().flip(0).view(x.shape)
+
+
+def uploaded(args: Sequence[torch.Tensor], device: str) -> list[devfw.DeviceTensor]:
+    """A model that only hands its inputs on leaves them on the host, so this one turns them around."""
+    backwards = tuple(map(reversed_elements, args))
+    with devfw.compile(Call(lambda *given: [*map(reversed_elements, given)]), backwards, device=device) as upload:
+        return upload.on_device(*backwards)
+
+
 @contextlib.contextmanager
 def prepared(name: str, factor: int, device: str, peer: str, options: dict[str, object]) -> Iterator[Pair]:
     torch.manual_seed(0)
     function, *args = CASES[name](factor)
     module, args = Call(function).eval(), tuple(args)
     with devfw.compile(module, args, device=device, precision="fp32", strict=True, options=options) as model:
-        given = [arg.numpy() for arg in args]
-        if device != "cpu":
-            with devfw.compile(Call(lambda *tensors: [x.clone() for x in tensors]), args, device=device) as upload:
-                given = upload.on_device(*given)
+        given = [arg.numpy() for arg in args] if device == "cpu" else uploaded(args, device)
         module, moved = module.to(peer), [arg.to(peer) for arg in args]
 
         def theirs() -> list[torch.Tensor]:

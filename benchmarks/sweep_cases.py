@@ -14,6 +14,11 @@ def distinct(*shape: int) -> torch.Tensor:
     )
 
 
+def spectra(rows: int, length: int) -> torch.Tensor:
+    """Of real signals. What cuFFT makes of any other is undefined."""
+    return torch.view_as_real(torch.fft.rfft(randn(rows, length)))
+
+
 def sequence(layer: nn.RNNBase, steps: int, batch: int) -> tuple:
     return layer, randn(steps, batch, layer.input_size)
 
@@ -118,7 +123,7 @@ PRODUCTS = {
     "cdist": lambda n: (torch.cdist, randn(n * 300, 128), randn(1000, 128)),
     "rfft": lambda n: (lambda x: torch.view_as_real(torch.fft.rfft(x)), randn(n * 500, 1024)),
     "rfft, one row": lambda n: (lambda x: torch.view_as_real(torch.fft.rfft(x)), randn(n * 48_000)),
-    "irfft": lambda n: (lambda x: torch.fft.irfft(torch.view_as_complex(x)), randn(n * 500, 513, 2)),
+    "irfft": lambda n: (lambda x: torch.fft.irfft(torch.view_as_complex(x)), spectra(n * 500, 1024)),
     "fft2": lambda n: (
         lambda x: torch.view_as_real(torch.fft.fft2(torch.view_as_complex(x))),
         randn(n * 4, 256, 256, 2),

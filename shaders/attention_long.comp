@@ -1,12 +1,10 @@
 // Attention for many queries, whose scores never leave the registers.
 //
 // Each subgroup has PARTS matrices of queries, and the workgroup walks the keys KEYS at a time. Only K and V pass through
-// shared memory. A row's scores are shifted by a maximum that is brought up to date only when it lags far behind, so
-// most steps need no word between invocations, and leave the sums unscaled.
+// shared memory, in two buffers, so that a step needs one barrier.
 #version 460
 #define COOPERATIVE
 #extension GL_KHR_shader_subgroup_shuffle : require
-#extension GL_KHR_shader_subgroup_vote : require
 #include "lib/cooperative.glsl"
 #include "lib/prelude.glsl"
 #include "lib/chunks.glsl"
@@ -18,12 +16,11 @@ layout(constant_id = 5) const uint KEYS = 64;
 layout(constant_id = 6) const uint KEY_CHUNKS = 2;    // In a row of Q or K, padded.
 layout(constant_id = 7) const uint VALUE_CHUNKS = 2;  // In a row of V, padded.
 layout(constant_id = 8) const uint SHARED_CHUNKS = 1;
-layout(constant_id = 9) const uint BUFFERS = 1;  // With two, a step needs one barrier.
+layout(constant_id = 9) const uint WRITERS = 1;  // The subgroups whose results shared memory holds at once.
 layout(constant_id = 10) const bool MASKED = false;
 layout(constant_id = 11) const bool MASKS_ROWS = false;  // Otherwise a head's rows have one mask.
 layout(constant_id = 12) const bool LIMITED = false;
 layout(constant_id = 13) const bool CAPPED = false;
-layout(constant_id = 14) const bool LAZY = true;
 
 SIZE(rows)
 SIZE(keys)
@@ -31,7 +28,7 @@ SIZE(key_size)
 SIZE(value_size)
 SIZE(scale_bits)
 SIZE(cap_bits)
-DIVISOR(heads)
+DIVISOR(faster_count)
 DIVISOR(key_heads)
 DIVISOR(queries)
 
@@ -52,7 +49,6 @@ const uint K_LOADS = (KEYS * KEY_CHUNKS + THREADS - 1) / THREADS, V_LOADS = (KEY
 const uint VALUE_QUADS = VALUE_CHUNKS * CHUNK / 4, RESULT_PITCH = VALUE_QUADS + 1;
 const float LOG2_E = 1.44269504;
 const float LOWEST = -3.4028234e38;  // Not minus infinity, from which a hidden key's score could not be subtracted.
-const float MOST_LAG = 8.0;          // Then a weight is at most 2^8.
 // Plain scores are scaled only as they become weights, which saves a multiplication of each.
 const bool SCALES_LATE = !MASKED && !CAPPED;
 
@@ -184,23 +180,20 @@ void scale_rows(const uint part, const float factors[HELD_LINES]) {
     EACH(j, VALUE_PARTS) results[part][j] = results[part][j] * spread;
 }
 
-// The logarithm of the weight of a score that is `gap` above its row's shift.
-float exponent_of(const float gap) { return gap * (SCALES_LATE ? LOG2_E * uintBitsToFloat(scale_bits()) : LOG2_E); }
+// The weight of a score that is `gap` above its row's largest.
+float weight_of(const float gap) { return exp2(gap * (SCALES_LATE ? LOG2_E * uintBitsToFloat(scale_bits()) : LOG2_E)); }
 
 void follow_maxima(const uint part) {
-    float most[HELD_LINES], decays[HELD_LINES], lag = 0.0;
+    float most[HELD_LINES], decays[HELD_LINES];
     EACH(held, HELD_LINES) most[held] = tops[part][held];
     EACH(j, KEY_PARTS) EACH(e, ELEMENTS) most[HELD(e)] = max(most[HELD(e)], scores[part][j][e]);
-    EACH(held, HELD_LINES) lag = max(lag, most[held] - tops[part][held]);
-    [[dont_flatten]] if (!LAZY || subgroupAny(exponent_of(lag) > MOST_LAG)) {
-        EACH(held, HELD_LINES) {
-            ACROSS_LINE(most[held], max(most[held], other))
-            decays[held] = exp2(exponent_of(tops[part][held] - most[held]));
-            tops[part][held] = most[held];
-            totals[part][held] *= decays[held];
-        }
-        scale_rows(part, decays);
+    EACH(held, HELD_LINES) {
+        ACROSS_LINE(most[held], max(most[held], other))
+        decays[held] = weight_of(tops[part][held] - most[held]);
+        tops[part][held] = most[held];
+        totals[part][held] *= decays[held];
     }
+    scale_rows(part, decays);
 }
 
 void add_weighted_values(const uint start) {
@@ -209,7 +202,7 @@ void add_weighted_values(const uint start) {
         EACH(part, PARTS) {
             MatrixA halves;
             EACH(e, ELEMENTS) {
-                const float weight = exp2(exponent_of(scores[part][k][e] - tops[part][HELD(e)]));
+                const float weight = weight_of(scores[part][k][e] - tops[part][HELD(e)]);
                 totals[part][HELD(e)] += weight;
                 halves[e] = float16_t(weight);
             }
@@ -231,29 +224,34 @@ void write_results(const uint part) {
         factors[held] = total == 0.0 ? 1.0 : 1.0 / total;
     }
     scale_rows(part, factors);
-    barrier();
-    EACH(j, VALUE_PARTS)
-        coopMatStore(results[part][j], tile, gl_SubgroupID * SIDE * RESULT_PITCH + j * SIDE / 4, RESULT_PITCH, BY_ROW);
-    barrier();
-    for (uint item = THREAD; item < PART_ROWS * VALUE_QUADS; item += THREADS) {
-        const uint line = item / VALUE_QUADS, quad = item % VALUE_QUADS, row = first_row + part * PART_ROWS + line;
-        if (row < rows() && 4 * quad < value_size())
-            write((head * rows() + row) * value_size() + 4 * quad, uintBitsToFloat(tile[line * RESULT_PITCH + quad]));
+    [[dont_unroll]] for (uint first = 0; first < SUBGROUPS; first += WRITERS) {
+        const uint own = gl_SubgroupID - first;
+        barrier();
+        if (own < WRITERS)
+            EACH(j, VALUE_PARTS) coopMatStore(results[part][j], tile, own * SIDE * RESULT_PITCH + j * SIDE / 4, RESULT_PITCH, BY_ROW);
+        barrier();
+        [[dont_unroll]] for (uint item = THREAD; item < WRITERS * SIDE * VALUE_QUADS; item += THREADS) {
+            const uint line = item / VALUE_QUADS, quad = item % VALUE_QUADS;
+            const uint row = first_row + part * PART_ROWS + first * SIDE + line;
+            if (row < rows() && 4 * quad < value_size())
+                write((head * rows() + row) * value_size() + 4 * quad, uintBitsToFloat(tile[line * RESULT_PITCH + quad]));
+        }
     }
 }
 
 void main() {
-    // Under a causal limit the last rows have the most to do, so they start first.
-    const uint from_last = divide(workgroup(), heads());
-    head = remainder(workgroup(), from_last, heads());
-    first_row = ((rows() - 1) / ROWS - from_last) * ROWS;
+    // Under a causal limit the last rows have the most to do, so they start first. Otherwise a head's rows run together,
+    // and share its keys in the cache.
+    const uint slower = divide(workgroup(), faster_count()), faster = remainder(workgroup(), slower, faster_count());
+    head = LIMITED ? faster : slower;
+    first_row = (LIMITED ? (rows() - 1) / ROWS - slower : faster) * ROWS;
     const uint seen_by_all = find_limits();
     fetch(0);
     FOR_PARTS(load_queries(part))
     publish(0);
 
     [[dont_unroll]] for (uint first = 0; first < end; first += KEYS) {
-        const uint start = first / KEYS % BUFFERS * BUFFER_CHUNKS;
+        const uint start = first / KEYS % 2 * BUFFER_CHUNKS;
         fetch(first + KEYS);
         barrier();
         compute_scores(start);
@@ -261,8 +259,7 @@ void main() {
         [[dont_flatten]] if (first + KEYS > seen_by_all) { FOR_PARTS(hide_keys(part, first)) }
         FOR_PARTS(follow_maxima(part))
         add_weighted_values(start);
-        if (BUFFERS == 1) barrier();
-        publish((BUFFERS - 1) * BUFFER_CHUNKS - start);
+        publish(BUFFER_CHUNKS - start);
     }
     FOR_PARTS(write_results(part))
 }

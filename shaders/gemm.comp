@@ -28,7 +28,7 @@ layout(constant_id = 19) const bool EVEN = false;  // Whether the depth is a who
 layout(constant_id = 20) const bool REFETCHES = false;  // With EVEN: the last step fetches itself, and none branches.
 layout(constant_id = 21) const bool WRITES_FOUR = false;  // See `write_in_fours`.
 layout(constant_id = 22) const bool TAP_BITS = false;  // For 2-D windows of up to 16 a side. See `inside`.
-layout(constant_id = 25) const bool STREAMS = false;  // See lib/gemm_streamed.glsl.
+layout(constant_id = 23) const uint STREAMS = 0;  // See lib/gemm_streamed.glsl.
 
 SIZE(rows)
 SIZE(columns)
@@ -163,7 +163,7 @@ void fetch(const uint first_k, const uint end) {
     const uint k = first_k + THREAD % STEP_CHUNKS * CHUNK;
     const int left = EVEN ? int(CHUNK) : int(end - k);
     fetch_blocks(first_k, end);
-    [[unroll]] for (uint i = 0; i < (ACROSS_B == 0 && !STREAMS ? B_LOADS : 0); ++i) {
+    [[unroll]] for (uint i = 0; i < (ACROSS_B == 0 && STREAMS == 0 ? B_LOADS : 0); ++i) {
         if (CODE_BITS == 0) b_ahead[i] = weight_chunk(b_start[i] + k, loads_row(i, TILE_N) ? left : 0);
         else if (!OVERFETCHES)
             runs_ahead[i] = loads_row(i, TILE_N) && left > 0 ? fetch_run(b_start[i], k, CHUNK) : NO_RUN;
@@ -243,9 +243,9 @@ void main() {
     locate_blocks(batch, first_m, first_n);
     clear_sums();
 #ifdef COOPERATIVE
-    if (STREAMS) walk_streaming(batch, first_n, begin, end);
+    if (STREAMS != 0) walk_streaming(batch, first_n, begin, end);
 #endif
-    if (!STREAMS) walk(begin, end);
+    if (STREAMS == 0) walk(begin, end);
 
     [[dont_unroll]] for (uint pass = 0; pass < PASSES; ++pass) {
         if (pass > 0) barrier();

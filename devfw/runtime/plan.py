@@ -15,6 +15,7 @@ from devfw.runtime.declined import opened, spelled_out_for
 from devfw.runtime.fallbacks import Fallback, refusal, summary
 from devfw.runtime.handle import Handle
 from devfw.runtime.placement import Placement, Site
+from devfw.store import DeviceTensor
 
 # Is shown each handle with its inputs, just before it runs.
 Watcher: TypeAlias = Callable[[Handle, Sequence[Any]], None]
@@ -54,7 +55,7 @@ class Plan:
         except BaseException:
             self.destroy()
             raise
-        self._pieces = pieces
+        self._pieces, self._device = pieces, placement.site.target.device
         self._other_slots = builder.other_slots
 
     def run(self, inputs: list[Any], state: dict[str, Any], on_device: bool, watch: Watcher | None) -> list[Any]:
@@ -66,7 +67,11 @@ class Plan:
                 watch(step.handle, operands)
             for slot, output in zip(step.writes, step.handle.execute(operands, on_device), strict=True):
                 slots[slot] = output
-        results = [tensors.host_copy(slots[slot]) if shared else slots[slot] for slot, shared in self._results]
+        of_state = range(len(inputs), len(inputs) + len(self._pieces))
+        results = [
+            self._unshared(slots[slot], on_device and slot not in of_state) if shared else slots[slot]
+            for slot, shared in self._results
+        ]
         if self._commits:
             state.update(
                 {
@@ -75,6 +80,11 @@ class Plan:
                 }
             )
         return self._guard.checked(inputs, results)
+
+    def _unshared(self, value: Any, may_stay: bool) -> Any:
+        """On a device nothing but state is written twice, so results that stay there may share a tensor."""
+        stays = may_stay and isinstance(value, DeviceTensor) and value.device == self._device
+        return value if stays else tensors.host_copy(value)
 
     def destroy(self) -> None:
         while self.steps:

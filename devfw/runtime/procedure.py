@@ -124,13 +124,13 @@ class _Maker:
     def _between(self, call: Call) -> Step:
         if reason := host_reason(call):
             return _InTorch(call, reason)
-        return KINDS[table_name(call)](call, functools.partial(self._body, for_host=call.op == CHUNKS))
+        return KINDS[table_name(call)](call, functools.partial(self._body, in_loop=call.op == CHUNKS))
 
-    def _body(self, block: Block, for_host: bool) -> Body:
+    def _body(self, block: Block, in_loop: bool) -> Body:
         parameters, calls = walk.opened(block)
         wanted = set(walk.references(block.results))
         outputs = [ref for ref in walk.results(calls) if ref in wanted]
-        whole = Stage(calls, walk.free(Block(calls, ())), outputs, for_host=for_host)
+        whole = Stage(calls, walk.free(Block(calls, ())), outputs, for_host=in_loop, for_loop=in_loop)
         return Body(parameters, self.steps(whole) if calls else [], block.results)
 
 
@@ -155,7 +155,8 @@ class _Graph(Step):
         if self._is_last:
             frame.results = self.runner.run(values, frame.on_device, frame.watch)
         else:
-            frame.set(self._stage.outputs, self.runner.run(values, not self._stage.for_host, frame.watch))
+            stays = not self._stage.for_host or (self._stage.for_loop and frame.on_device)
+            frame.set(self._stage.outputs, self.runner.run(values, stays, frame.watch))
         frame.runs += self._draws
 
     def rehearse(self, frame: Frame) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from devfw.errors import ProgramError
-from devfw.lowering.deferred import ITEM, WHILE, AlwaysDeferred, Writer
+from devfw.lowering.deferred import CHUNKS, ITEM, WHILE, AlwaysDeferred, Writer
 from devfw.lowering.scope import host_reason, source_of, table_name
 from devfw.lowering.table import RANDOM, TABLE
 from devfw.program import Argument, Block, Call, Ref, StateRef, walk
@@ -22,6 +22,7 @@ class Stage:
     """Calls that lower to one graph. The last stage of a method gives its results, and the updates of its state.
 
     A stage is `for_host` if no later graph reads its outputs, so that they need not stay on the device.
+    Those of one that is also `for_loop` do stay in a call that keeps its tensors there.
     """
 
     calls: Sequence[Call]
@@ -29,6 +30,7 @@ class Stage:
     outputs: Sequence[Argument]
     updates: Mapping[str, Argument] = field(default_factory=dict)
     for_host: bool = False
+    for_loop: bool = False
 
 
 def split(whole: Stage, builder: Builder, *, is_first: bool, is_last: bool) -> list[Stage | Call]:
@@ -40,19 +42,21 @@ def split(whole: Stage, builder: Builder, *, is_first: bool, is_last: bool) -> l
     # Going backwards, these hold what later parts read and earlier ones must give, and what later graphs read of that.
     needed = dict.fromkeys(walk.references((*whole.outputs, *whole.updates.values())))
     on_device = set() if whole.for_host else set(needed)
+    looped = set(needed) if whole.for_loop else set()
     parts: list[Stage | Call] = []
     for number, (own_calls, between) in reversed(list(enumerate(rounds))):
         for call in reversed(between):
             needed.update(dict.fromkeys(walk.free(call.args)))
             on_device.update(walk.free(tuple(x for x in call.args if call.op == WHILE or isinstance(x, Block))))
+            looped.update(walk.free(call.args) if call.op == CHUNKS else ())
             parts.append(call)
         begins, ends = is_first and number == 0, is_last and not between
         given = [ref for ref in walk.results(own_calls) if ref in needed]
         outputs, updates = (whole.outputs, whole.updates) if ends else (given, {})
         inputs = walk.free(Block(tuple(own_calls), (*outputs, *updates.values())))
         if own_calls or begins or ends:
-            for_host = on_device.isdisjoint(given)
-            parts.append(Stage(own_calls, whole.inputs if begins else inputs, outputs, updates, for_host))
+            wanted = on_device.isdisjoint(given), not looped.isdisjoint(given)
+            parts.append(Stage(own_calls, whole.inputs if begins else inputs, outputs, updates, *wanted))
         for ref in given:
             del needed[ref]
         needed.update(dict.fromkeys(inputs))

@@ -208,22 +208,38 @@ class While(CallStep):
 
 
 class Chunks(CallStep):
-    """The sequences are cut and joined on the host. A graph that took them whole would copy them in every turn."""
+    """A graph that took the sequences whole would copy them in every turn, so they are cut and joined apart.
 
-    takes = (tuple, tuple, tuple, Block)
+    The host does that, unless the call keeps its tensors on the device. Then the second and third block do.
+    """
+
+    takes = (tuple, tuple, tuple, Block, Block, Block)
 
     def run(self, frame: Frame) -> None:
         carried, sequences = self._operands(frame)
         outputs = []
-        for start, end in self._spans(len(sequences[0])):
-            results = self.bodies[0].run(frame, [*carried, *(x[start:end] for x in sequences)])
+        for start, end in self._spans(sequences[0].shape[0]):
+            results = self.bodies[0].run(frame, [*carried, *self._cut(frame, sequences, start, end)])
             carried = results[: len(carried)]
-            outputs.append([tensors.on_host(chunk) for chunk in results[len(carried) :]])
-        try:
-            joined = [np.concatenate(chunks) for chunks in zip(*outputs, strict=True)]
-        except ValueError as error:
-            raise InputError(f"the turns of {self.source} give results of different shapes: {error}") from error
-        frame.set(self.results, [*carried, *joined])
+            outputs.append(results[len(carried) :])
+        frame.set(self.results, [*carried, *self._joined(frame, outputs)])
+
+    def _cut(self, frame: Frame, sequences: Sequence[Any], start: int, end: int) -> Sequence[Any]:
+        if all(isinstance(x, np.ndarray) for x in sequences):
+            return [x[start:end] for x in sequences]
+        return self.bodies[1].run(frame, [np.arange(start, end), *sequences])
+
+    def _joined(self, frame: Frame, outputs: Sequence[Sequence[Any]]) -> Sequence[Any]:
+        for chunks in zip(*outputs, strict=True):
+            if len(shapes := {np.shape(chunk)[1:] for chunk in chunks}) > 1:
+                raise InputError(f"the turns of {self.source} give results of different shapes: {sorted(shapes)}")
+        if not (frame.on_device and any(isinstance(chunk, DeviceTensor) for chunk in outputs[0])):
+            return [np.concatenate([*map(tensors.on_host, chunks)]) for chunks in zip(*outputs, strict=True)]
+        while len(outputs) > 1:
+            pairs = zip(outputs[::2], outputs[1::2], strict=False)
+            joined = [self.bodies[2].run(frame, [*left, *right]) for left, right in pairs]
+            outputs = [*joined, *outputs[2 * len(joined) :]]
+        return outputs[0]
 
     def rehearse(self, frame: Frame) -> None:
         carried, sequences = self._operands(frame)
@@ -237,10 +253,10 @@ class Chunks(CallStep):
 
     def _operands(self, frame: Frame) -> tuple[Sequence[Any], Sequence[Any]]:
         carried, sequences, sizes = frame.get(self.args[:3])
-        sequences = [tensors.on_host(x) for x in sequences]
+        sequences = sequences if frame.on_device else [tensors.on_host(x) for x in sequences]
         self.require(all(isinstance(size, int) and size > 0 for size in sizes) and sizes[-1:] == (1,))
-        self.require(len(sequences) > 0 and all(isinstance(x, np.ndarray) and x.ndim for x in sequences))
-        if len(lengths := {len(x) for x in sequences}) > 1 or 0 in lengths:
+        self.require(len(sequences) > 0 and all(getattr(x, "shape", ()) for x in sequences))
+        if len(lengths := {x.shape[0] for x in sequences}) > 1 or 0 in lengths:
             raise InputError(f"a loop{self.label} needs sequences of one length above 0, not {sorted(lengths)}")
         return carried, sequences
 

@@ -56,7 +56,7 @@ class Capabilities:
 
         if attrs["family"] not in FAMILIES:
             raise ConfigError(f"the target's family is {attrs['family']!r}, which is none of {', '.join(FAMILIES)}")
-        family = FAMILIES[attrs["family"]]
+        family, is_software = FAMILIES[attrs["family"]], attrs["device_type"] == "software"
 
         def lower(name: str) -> Any:
             return min(real[name], attrs[name])
@@ -77,20 +77,20 @@ class Capabilities:
             mappable_bytes=lower("mappable_memory_size"),
             units=attrs["compute_units"],
             matrix=max(shapes) if shapes and cooperative and lower("supports_float16") else None,
-            fragments=family.fragments and FAMILIES[real["family"]].fragments,
+            fragments=FAMILIES[real["family"]].fragments if family.fragments and not is_software else None,
             prefers_matrices=bool(family.matrices),
             subgroup_size=real["cooperative_matrix_subgroup_size"],
             integer_dots=lower("supports_integer_dot_product") and attrs["accelerates_integer_dot_product"],
             float_atomics=lower("supports_float32_atomic_add"),
             preserves_inf_nan=lower("preserves_inf_nan"),
-            software=attrs["device_type"] == "software",
+            software=is_software,
             # A software driver gains nothing, and before Metal 3.2 one workgroup need not see what another wrote.
-            splits=attrs["device_type"] != "software" and "MoltenVK" not in (real["driver_name"], attrs["driver_name"]),
+            splits=not is_software and "MoltenVK" not in (real["driver_name"], attrs["driver_name"]),
             is_unified=attrs["device_type"] in ("integrated", "software") and lower("mappable_memory_size") > 0,
         )
 
     def without_matrices(self) -> Capabilities:
-        return replace(self, matrix=None)
+        return replace(self, matrix=None, fragments=None)
 
     def plainest(self) -> Capabilities:
         """For a second try after the driver has failed to compile a shader."""
@@ -98,6 +98,7 @@ class Capabilities:
         return replace(
             self,
             matrix=None,
+            fragments=None,
             integer_dots=False,
             float_atomics=False,
             threads=GUARANTEED["max_num_threads"],

@@ -68,7 +68,7 @@ class Context:
         self.pipelines = Pipelines(self.device)
         # What is measured or checked on a device holds until its driver changes.
         self.identity = " ".join(str(device.attrs[key]) for key in ("name", "uuid", "driver_info", "driver_version"))
-        self.sound_matrices: dict[tuple[int, int, int], bool] = {}
+        self.sound_matrices: dict[str, bool] = {}
 
     @staticmethod
     def of(target: Target) -> Context:

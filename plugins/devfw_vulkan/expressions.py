@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,6 +40,24 @@ def rewritten(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Exp
     return [new[root] for root in roots]
 
 
+def _is_one(expr: Expr) -> bool:
+    return expr.op == "literal" and expr.value == 1
+
+
+def _added_to_one(expr: Expr, op: str) -> Expr | None:
+    """`x`, if `expr` is `1 + op(x)`."""
+    for one, other in itertools.permutations(expr.args) if expr.op == "add" else ():
+        if other.op == op and _is_one(one):
+            return other.args[0]
+    return None
+
+
+def _negated_logit(expr: Expr) -> Expr | None:
+    """`-x`, if `expr` is the sigmoid or the SiLU of `x`."""
+    found = _added_to_one(expr.args[1], "exp") if expr.op == "div" else None
+    return found if found and (_is_one(expr.args[0]) or (found.op, found.args) == ("neg", expr.args[:1])) else None
+
+
 class Lanes:
     """Evaluates expressions at `width` neighbouring indices, the first of which is a multiple of `width`."""
 
@@ -62,6 +81,11 @@ class Lanes:
             return self.results[lane if expr.value is None else expr.value]  # See gates.py.
         if expr.op == "literal":
             return self._literal(expr)
+        if x := _added_to_one(expr, "erf"):
+            return self._call("one_plus_erf", self.value(x, lane))
+        if x := _negated_logit(expr):
+            share = self._call("falling_sigmoid", self.value(x, lane))
+            return self._call("mul_float32", self.value(expr.args[0], lane), share)
         args = [self.value(arg, lane) for arg in expr.args]
         if expr.op == "cast":
             return self.convert(args[0], expr.args[0].dtype, expr.dtype)
@@ -93,7 +117,9 @@ class Lanes:
                 step = 1 if stride == 1 else hook.number(layout.dims[at:], stride)
                 offset = digit if (step, offset) == (1, 0) else self._call("multiply_add", digit, step, offset)
         if self._stepping and (stride := self._stepping.stride(layout) or 0):
-            offset = self._call("multiply_add", _STEP, 1 if stride == 1 else hook.number((layout, "step"), stride), offset)
+            offset = self._call(
+                "multiply_add", _STEP, 1 if stride == 1 else hook.number((layout, "step"), stride), offset
+            )
         return offset
 
     def offset(self, layout: Layout, lane: int = 0) -> Operand:
@@ -188,7 +214,9 @@ def read_raw_chunk(launch: Launch, name: str, expr: Expr, elements: int, steppin
     hook.effect("load_chunk", hook.address(expr.plain.buffer), offset, elements)
 
 
-def read_chunk(launch: Launch, name: str, expr: Expr, dtype: DType, *, whole: bool, stepping: Stepping | None = None) -> None:
+def read_chunk(
+    launch: Launch, name: str, expr: Expr, dtype: DType, *, whole: bool, stepping: Stepping | None = None
+) -> None:
     """Sixteen bytes of `dtype` (float32 or float16), or unless `whole` one element."""
     elements, place = 16 // dtype.itemsize, expr.plain
     if whole and place and storage(place.buffer) == _NAMES[dtype] and place.layout.is_vector(elements):

@@ -42,10 +42,9 @@ class Placement:
         self._device, self._limits, self._scheduled, self._store = device, limits, scheduled, store
         self.inputs = [buffer for buffer in scheduled.inputs if buffer.role == "input"]
         self.outputs = [buffer for buffer in scheduled.outputs if buffer.role == "output"]
-        # The number, among a call's addresses, of each buffer that is read or written where its tensor lies.
-        self.lent: dict[Buffer, int] = {}
+        # The number, among a call's addresses, of each buffer that may be read or written where its tensor lies.
+        self.lent = {buffer: number for number, buffer in enumerate([*self.inputs, *self.outputs])}
         if store.is_queued:
-            self.lent = {buffer: number for number, buffer in enumerate([*self.inputs, *self.outputs])}
             self.inputs, self.outputs = [], []
         page = limits.allocation_bytes
         self._arena = Arena(scheduled.levels, ALIGNMENT, page, [*self.inputs, *self.outputs])

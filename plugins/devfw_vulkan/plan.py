@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from devfw_vulkan.choices import Chooser
 from devfw_vulkan.context import Context, refuse_if_forked
 from devfw_vulkan.driver.commands import COPY, HOST, SHADER, Commands, Stream, either
 from devfw_vulkan.driver.memory import Region
-from devfw_vulkan.driver.transfer import upload
+from devfw_vulkan.driver.transfer import fill, upload
 from devfw_vulkan.outputs import LEAST_BYTES, Outputs
 from devfw_vulkan.placement import Placement, Working
 from devfw_vulkan.recording import Dispatch, Recorder
@@ -27,8 +27,11 @@ from devfw_vulkan.tensors import Pool, VulkanTensor
 Tensor = Array | DeviceTensor
 Choice = tuple[Dispatch, ...]
 Copies = list[tuple[Region, Region]]
+Addresses = dict[Buffer, int]
 
 _KEPT_ARRANGEMENTS = 256
+# A tensor on the device is used where it lies if recording the dispatches for it takes less time than copying it.
+_LENDING_DISPATCHES, _BYTES_A_DISPATCH = 8, 2 << 20
 
 
 class Job(NamedTuple):
@@ -96,9 +99,8 @@ class Plan:
 
     def _record(self, memory: Working) -> None:
         """Record a call from the host's arrays to the host's arrays."""
-        job, placement, self._serials = self.job, self.placement, None
+        job, self._serials = self.job, None
         self.recorder.bind(memory)
-        self.recorder.lend(())
         self._inputs = [
             self._host_side(*pair, memory) for pair in zip(job.graph.inputs, job.scheduled.inputs, strict=True)
         ]
@@ -110,13 +112,23 @@ class Plan:
             for position, (buffer, own) in enumerate(zip(job.scheduled.outputs, self._outputs, strict=True))
             if isinstance(own, np.ndarray) and own.nbytes >= LEAST_BYTES
         }
+        copied = sum(own.nbytes for own in (*self._inputs, *self._outputs) if isinstance(own, np.ndarray))
+        self._lends = sum(map(len, self.recorder.stages)) <= _LENDING_DISPATCHES + copied // _BYTES_A_DISPATCH
+        self._record_batches({}, memory)
+        self._serials = memory.serials
+
+    def _record_batches(self, lent: Addresses, memory: Working) -> None:
+        """The shaders find the inputs and outputs in `lent` there, and the others are passed through the host."""
+        place = self.placement
+        self._lent: Addresses | None = None
+        self.recorder.lend([lent.get(buffer) or place.region(buffer, memory).address for buffer in place.lent])
         self.stream.reset()
         self._delivery = self.stream.commands().end() if self._large else None
         self._bare: list[Commands] = []
-        first = self._head(self.stream.commands(), self._staged(placement.inputs, memory))
+        first = self._head(self.stream.commands(), self._staged([x for x in place.inputs if x not in lent], memory))
         self._batches = self.recorder.record(self.stream, first)
-        self._tail(self._batches[-1], self._read_back(memory)).end()
-        self._serials = memory.serials
+        self._tail(self._batches[-1], self._read_back(memory, lent)).end()
+        self._lent = lent
 
     def _host_side(self, node: Node, buffer: Buffer, memory: Working) -> Array | VulkanTensor:
         """The array through which the host passes this input or output, or the tensor of a piece of state."""
@@ -128,9 +140,9 @@ class Plan:
         place = self.placement
         return [] if place.is_direct else [(place.boxed(x, memory), place.region(x, memory)) for x in inputs]
 
-    def _read_back(self, memory: Working) -> Copies:
-        place, large = self.placement, {buffer for buffer, _ in self._large.values()}
-        return [(place.region(x, memory), place.boxed(x, memory)) for x in place.outputs if x not in large]
+    def _read_back(self, memory: Working, lent: Iterable[Buffer] = ()) -> Copies:
+        place, apart = self.placement, {*lent, *(buffer for buffer, _ in self._large.values())}
+        return [(place.region(x, memory), place.boxed(x, memory)) for x in place.outputs if x not in apart]
 
     def _deliver(self, commands: Commands, memory: Working) -> dict[int, Array]:
         """Record the copies of the large outputs, and give those that go straight into arrays for the caller."""
@@ -158,7 +170,7 @@ class Plan:
         commands.barrier(SHADER, COPY)
         for source, destination in copies:
             commands.copy(source, destination)
-        commands.barrier(either(SHADER, COPY), HOST)
+        commands.barrier(either(SHADER, COPY), either(SHADER, COPY, HOST))
         return commands
 
     def _clear_fault(self) -> None:
@@ -187,7 +199,7 @@ class Plan:
             if type(given) is VulkanTensor and given.owner is self._device:
                 resident[buffer] = given
             elif isinstance(own, np.ndarray):
-                own[...] = given
+                fill(own, given)
             else:
                 first_state.append((own.region, given.__array__))
         if first_state:
@@ -196,7 +208,13 @@ class Plan:
             region.allocation.flush()
 
         kept = self._on_device() if on_device else {}
-        batches = self._rerouted(resident, kept, memory) if resident or on_device else self._batches
+        if self._lends:
+            lent = {buffer: tensor.address for buffer, tensor in resident.items()}
+            lent |= {self.job.scheduled.outputs[position]: tensor.address for position, tensor in kept.items()}
+            if lent != self._lent:
+                self._record_batches(lent, memory)
+        is_rerouted = (resident or on_device) and not self._lends
+        batches = self._rerouted(resident, kept, memory) if is_rerouted else self._batches
         given_out: Mapping[int, Tensor] = kept
         if self._delivery and not on_device:
             given_out, batches = self._deliver(self._delivery, memory), [*batches, self._delivery]

@@ -3,7 +3,7 @@
 from devfw.ir import Graph, Node, dtypes, ops
 from devfw.kit import decomposed, sum_single_columns
 from devfw_vulkan.capabilities import Capabilities
-from devfw_vulkan.kernels import attention, matvec, moments, packed, rows
+from devfw_vulkan.kernels import attention, matvec, moments, packed, rows, windows
 from devfw_vulkan.scatters import parallel_scatters
 
 _NORM_REACH = 10  # Casts, reshapes and gains between a norm and a product.
@@ -16,7 +16,7 @@ def legalize(graph: Graph, device: Capabilities, *, fuse: bool) -> Graph:
             return _integer_matmul(node)
         if node.op == "matmul" and fuse and matvec.suits(node):
             return _absorb_rms_norm(node)
-        return node
+        return windows.upright(node) if node.op == "conv" else node
 
     def is_too_wide(node: Node) -> bool:
         return not (

@@ -90,6 +90,20 @@ UNARY(float, erf_float32, float) {
     return s >= 1.0 ? with_sign(1.0 - exp(large), a) : a * small;
 }
 
+// The next two are most of the work of an activation. A sum with 1 needs only an absolute error, here 2e-7, so one fit
+// serves: of log2(erfc(x)) up to 4.
+UNARY(float, one_plus_erf, float) {
+    const float t = min(abs(a), 4.0);
+    const float tail = 0.0294526513 + t * (-0.00230237499 + t * (-0.00046150842 + t * 0.000100209663));
+    precise float size = 1.0 - exp2(t * (-1.62791373 + t * (-0.918328631 + t * (-0.148963734 + t * tail))));
+    return isnan_float32(a) ? a : 1.0 + with_sign(size, a);
+}
+// No floor of it depends on the last bit, so the driver's division will do.
+UNARY(float, falling_sigmoid, float) {
+    const float share = a > 87.3 ? 0.0 : 1.0 / (1.0 + exp(max(a, -87.3)));
+    return isnan_float32(a) ? a : share;
+}
+
 // Word `i` of the fraction 1 / (2 pi), after one word of zeros.
 uint turn_word(const uint i) {
     return i == 0 ? 0u : i == 1 ? 0x28BE60DBu : i == 2 ? 0x9391054Au : i == 3 ? 0x7F09D5F4u

@@ -1,11 +1,10 @@
-// The walk along k of gemm.comp with STREAMS, in which B goes from memory straight into each subgroup's registers. That
-// halves the traffic through shared memory, which is what limits a large product.
+// The walk along k of gemm.comp with STREAMS, in which B goes from memory straight into each subgroup's registers. Shared
+// memory then has room for two steps of A, so a step needs one barrier. The depth must be EVEN.
 //
 // The invocations that share a column each load one chunk of a *stretch* of it, which is enough for several matrices.
 // That deals out k in another order than theirs. Any order will do, so long as A is published in the same.
 
-layout(constant_id = 23) const uint BUFFERS = 1;  // For A. With two, a step needs one barrier.
-layout(constant_id = 24) const uint BLOCKED = 0;
+const uint EARLY = 1, LATE = 2;  // STREAMS: whether the next step's A is published before this one's products, or after.
 
 const uint STRETCHES = STEP_CHUNKS / LINE_LANES / SLICES;  // Of a subgroup, in a step.
 const uint STRETCH_MATRICES = CHUNK / LINE_PART, BUFFER_CHUNKS = TILE_M * PITCH;
@@ -13,10 +12,9 @@ const uint STRETCH_MATRICES = CHUNK / LINE_PART, BUFFER_CHUNKS = TILE_M * PITCH;
 uint column_start[PART_N][HELD_LINES];
 uvec4 streamed[STRETCHES][PART_N][HELD_LINES];
 
-void stream(const uint stretch, const uint j, const uint first_k, const uint end) {
+void stream(const uint stretch, const uint j, const uint first_k) {
     const uint k = first_k + (stretch * SLICES + slice) * LINE_LANES * CHUNK;
-    const int left = EVEN ? int(CHUNK) : int(end - k - LANE % LINE_LANES * CHUNK);
-    EACH(held, HELD_LINES) streamed[stretch][j][held] = weight_chunk(column_start[j][held] + k * (BLOCKED == 1 ? 8 : 1), left);
+    EACH(held, HELD_LINES) streamed[stretch][j][held] = weight_chunk(column_start[j][held] + k, int(CHUNK));
 }
 
 MatrixB streamed_matrix(const uint stretch, const uint j, const uint matrix) {
@@ -44,7 +42,7 @@ void publish_dealt(const uint start) {
 }
 
 // Its registers are filled for the step at `next_k` as soon as they are free.
-void multiply_stretch(const uint start, const uint stretch, const uint next_k, const uint end) {
+void multiply_stretch(const uint start, const uint stretch, const uint next_k) {
     const uint own = start + worker_m * MATRIX_M * PITCH + (stretch * SLICES + slice) * LINE_LANES;
     EACH(matrix, STRETCH_MATRICES) {
         MatrixA a[PART_M];
@@ -52,38 +50,30 @@ void multiply_stretch(const uint start, const uint stretch, const uint next_k, c
         EACH(j, PART_N) {
             const MatrixB b = streamed_matrix(stretch, j, matrix);
             EACH(i, PART_M) sums[i][j] = coopMatMulAdd(a[i], b, sums[i][j]);
-            if (matrix == STRETCH_MATRICES - 1) stream(stretch, j, next_k, end);
+            if (matrix == STRETCH_MATRICES - 1) stream(stretch, j, next_k);
         }
     }
 }
 
-// A branch around the loads would cost more than fetching the last step again does.
-uint step_from(const uint k, const uint end) { return EVEN ? min(k, end - STEP) : k; }
-
+// Past the end it fetches the last step again, since a branch around the loads would cost more.
 void walk_streaming(const uint batch, const uint first_n, const uint begin, const uint end) {
     EACH(j, PART_N) EACH(held, HELD_LINES) {
         const uint n = min(first_n + j * BAND_N + worker_n * MATRIX_N + line_of(held), columns() - 1);
         column_start[j][held] = (batch * columns() + n) * b_pitch() + LANE % LINE_LANES * CHUNK;
-        if (BLOCKED == 1) column_start[j][held] = (batch * columns() + n / 8 * 8) * b_pitch() + LANE * CHUNK;
     }
+    const uint last = end - STEP;
     fetch(begin, end);
-    EACH(stretch, STRETCHES) EACH(j, PART_N) stream(stretch, j, begin, end);
-    if (BUFFERS > 1) publish_dealt(0);
-    if (BUFFERS == 2) fetch(step_from(begin + STEP, end), end);
+    EACH(stretch, STRETCHES) EACH(j, PART_N) stream(stretch, j, begin);
+    publish_dealt(0);
+    if (STREAMS == EARLY) fetch(min(begin + STEP, last), end);
     uint start = 0;
     [[dont_unroll]] for (uint k = begin; k < end; k += STEP) {
-        const uint next_k = step_from(k + STEP, end);
-        if (BUFFERS == 1) publish_dealt(0);
         barrier();
-        if (BUFFERS != 2) fetch(next_k, end);
-        if (BUFFERS == 2) {
-            publish_dealt(BUFFER_CHUNKS - start);
-            fetch(step_from(k + 2 * STEP, end), end);
-        }
-        EACH(stretch, STRETCHES) multiply_stretch(start, stretch, next_k, end);
-        if (BUFFERS == 3) publish_dealt(BUFFER_CHUNKS - start);
-        if (BUFFERS == 1) barrier();
-        else start = BUFFER_CHUNKS - start;
+        if (STREAMS == EARLY) publish_dealt(BUFFER_CHUNKS - start);
+        fetch(min(k + (STREAMS == EARLY ? 2 : 1) * STEP, last), end);
+        EACH(stretch, STRETCHES) multiply_stretch(start, stretch, min(k + STEP, last));
+        if (STREAMS == LATE) publish_dealt(BUFFER_CHUNKS - start);
+        start = BUFFER_CHUNKS - start;
     }
-    if (BUFFERS > 1) barrier();
+    barrier();
 }

@@ -78,13 +78,14 @@ BINARY(uvec2, div_int64, uvec2) {
     if ((rest.y | divisor.y) == 0) {
         quotient.x = rest.x / divisor.x;
     } else {
-        uvec2 top = uvec2(0);
-        [[dont_unroll]] for (uint bit = 0; bit < 64; ++bit) {
-            top = add_int64(top, top) | uvec2(rest.y >> 31, 0);
-            rest = add_int64(rest, rest);
-            const bool fits = !is_below(top, divisor);
-            if (fits) top = sub_int64(top, divisor);
-            quotient = add_int64(quotient, quotient) | uvec2(uint(fits), 0);
+        // A float's estimate, made surely too small, settles 18 bits of the quotient at a time.
+        const float word = 4294967296.0, share = 0.999998 / (float(divisor.y) * word + float(divisor.x));
+        [[dont_unroll]] while (!is_below(rest, divisor)) {
+            const float estimate = max((float(rest.y) * word + float(rest.x)) * share, 1.0);
+            const uint high = uint(estimate * (1.0 / word));
+            const uvec2 step = uvec2(uint(estimate - float(high) * word), high);
+            rest = sub_int64(rest, mul_int64(step, divisor));
+            quotient = add_int64(quotient, step);
         }
     }
     return is_negative(a ^ b) ? neg_int64(quotient) : quotient;

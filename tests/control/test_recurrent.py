@@ -35,6 +35,23 @@ def test_any_length_matches_eager(name, device):
             assert_same(model(x), eager(layer, x))
 
 
+@pytest.mark.parametrize("length", [131, 400])
+def test_a_long_sequence_on_the_device_is_never_read_back(length, vulkan, monkeypatch):
+    from devfw_vulkan.tensors import VulkanTensor
+
+    layer = seeded(nn.RNN(3, 4, bidirectional=True))
+    x = sequence(layer, length)
+    with (
+        devfw.compile(nn.Tanh(), (x,), device="vulkan:0") as first,
+        devfw.compile(layer, (x,), device="vulkan:0") as model,
+    ):
+        given = first.on_device(x)
+        with monkeypatch.context() as patch:
+            patch.setattr(VulkanTensor, "numpy", lambda _: pytest.fail("a tensor went to the host"))
+            results = model.on_device(given)
+        assert_same([torch.from_numpy(result.numpy()) for result in results], list(eager(layer, x.tanh())))
+
+
 def test_a_first_state_and_halves_pass_through_the_chunks():
     layer = seeded(nn.LSTM(3, 4, bidirectional=True)).bfloat16()
     x, *state = (normal(*shape).bfloat16() for shape in ((129, 2, 3), (2, 2, 4), (2, 2, 4)))
@@ -45,12 +62,12 @@ def test_a_first_state_and_halves_pass_through_the_chunks():
 
 def test_the_graphs_do_not_grow_with_the_length_and_a_short_one_is_one_graph():
     layer, sizes = seeded(nn.GRU(3, 4)), {}
-    for length in (10, 160, 960):
+    for length in (10, 240, 960):
         x = sequence(layer, length)
         with devfw.compile(layer, (x,), device="reference", strict=True) as model:
             sizes[length] = sorted(len(graph.nodes) for graph in graphs(model, x))
     assert len(sizes[10]) == 1
-    assert sizes[160] == sizes[960]
+    assert sizes[240] == sizes[960]
 
 
 class Tagger(nn.Module):

@@ -66,3 +66,27 @@ def test_exp_of_the_extremes():
     x = np.array([np.nan, np.inf, -np.inf, 89, 1e30, -110, -1e30, 0], np.float32)
     expected = [np.nan, np.inf, 0, np.inf, np.inf, 0, 0, 1]
     np.testing.assert_array_equal(run(lambda x: ops.pointwise("exp", x), x), expected)
+
+
+ACTIVATIONS = {
+    "gelu": lambda x: x * 0.5 * (1 + ops.pointwise("erf", x * 0.5**0.5)),
+    "sigmoid": lambda x: 1 / (1 + ops.pointwise("exp", -x)),
+    "silu": lambda x: x / (1 + ops.pointwise("exp", -x)),
+    "a large number over the same divisor": lambda x: 1e37 / (1 + ops.pointwise("exp", x)),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_are_right_at_any_size(name):
+    x = np.append(WIDE, np.float32([87.5, 88]))
+    (expected,) = evaluate(graph_of(ACTIVATIONS[name], x), [x])
+    np.testing.assert_allclose(run(ACTIVATIONS[name], x), expected, rtol=2e-5, atol=5e-7)
+
+
+def test_int64_division_is_exact_at_any_size():
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-(2**63), 2**63, 20_000) >> random.integers(0, 63, 20_000) for _ in range(2))
+    b[b == 0] = 1
+    a[:5000] -= np.fmod(a, b)[:5000] + random.integers(-1, 2, 5000)  # Where an estimate is most easily wrong.
+    a[-3:], b[-3:] = -(2**63), [1, -(2**63), 2**63 - 1]
+    np.testing.assert_array_equal(run(lambda a, b: ops.pointwise("rem", a, b), a, b), np.fmod(a, b))

@@ -42,7 +42,16 @@ def test_weights_are_uploaded_by_several_threads(mappable, monkeypatch):
         assert_right(plan, [x])
 
 
-def test_results_stay_on_the_device_and_a_later_call_leaves_them_alone():
+def test_a_large_input_is_written_by_several_threads(monkeypatch):
+    monkeypatch.setattr("devfw_vulkan.driver.transfer._FILLED_BY_A_THREAD", 1000)
+    x = random(37, 29)
+    with opened(graph_of(lambda a: a + 1.0, x)) as plan:
+        assert_right(plan, [x])
+
+
+@pytest.mark.parametrize("dispatches", [0, 8], ids=["copied", "where they lie"])
+def test_results_stay_on_the_device_and_a_later_call_leaves_them_alone(dispatches, monkeypatch):
+    monkeypatch.setattr("devfw_vulkan.plan._LENDING_DISPATCHES", dispatches)
     x = random(6, 8)
     for on in (target(), target(mappable_memory_size=0)):
         with opened(graph_of(lambda a, b: a * 2.0 + b, x, x), on) as plan:

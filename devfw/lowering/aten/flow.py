@@ -1,10 +1,12 @@
 """Conditionals and scans. What the sizes settle stays in the graph, and the rest is left to the runtime."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from devfw.ir import Node, ops
-from devfw.lowering.aten.common import Operand, require
+from devfw.lowering.aten.common import Ints, Operand, require
 from devfw.lowering.aten.joins import stack
 from devfw.lowering.aten.views import unbind
 from devfw.lowering.deferred import BRANCH, CHUNKS, Deferred, written_as
@@ -15,7 +17,7 @@ from devfw.sizes import varies
 
 UNROLLED = "unrolled:"  # Before the name of a loop, it has the loop unrolled whatever its length.
 _LONGEST_UNROLLED = 128  # Compiling takes time for each step, and so does a trip to the host for each chunk.
-CHUNK_SIZES = (32, 8, 2, 1)  # Each is one plan. The short ones finish a sequence in at most 7 more turns.
+_CHUNK_SIZES = (32, 8, 2, 1)  # Each is one plan. The short ones finish a sequence in at most 7 more turns.
 
 
 class Lowered(Protocol):
@@ -29,6 +31,30 @@ class Lowered(Protocol):
 def is_short(length: int) -> bool:
     """Whether a loop of this many turns is worth unrolling."""
     return not varies(length) and length <= _LONGEST_UNROLLED
+
+
+def chunk_sizes(length: int | None = None, copies: int = 1) -> tuple[int, ...]:
+    """A fixed length is cut into as few equal chunks as are short. The other sizes take what is left."""
+    if length is None or varies(length):
+        return _CHUNK_SIZES
+    size = length // math.ceil(length / max(_LONGEST_UNROLLED // copies, _CHUNK_SIZES[0]))
+    return size, *(other for other in _CHUNK_SIZES if other < size)
+
+
+def loop_in_chunks(
+    builder: Builder, first: Sequence[Argument], sequences: Sequence[Argument], sizes: Ints, turn: Block
+) -> Sequence[Ref]:
+    """`turn` takes what is carried and a chunk of each sequence. It gives what is carried on, and chunks to join."""
+    outputs = len(turn.results) - len(first)
+
+    def cut(given: tuple[Ref, ...]) -> list[Ref]:
+        return [builder.call("aten.index_select.default", x, 0, given[0]) for x in given[1:]]
+
+    def join(given: tuple[Ref, ...]) -> list[Ref]:
+        return [builder.call("aten.cat.default", given[at::outputs], 0) for at in range(outputs)]
+
+    blocks = turn, builder.body(1 + len(sequences), cut), builder.body(2 * outputs, join)
+    return builder.call_for(len(turn.results), CHUNKS, tuple(first), tuple(sequences), tuple(sizes), *blocks)
 
 
 def _one_branch(builder: Builder, _op: str, predicate: Argument, if_true: Block, if_false: Block) -> Sequence[Ref]:
@@ -49,15 +75,15 @@ def cond(predicate: Operand, if_true: Lowered, if_false: Lowered) -> list[Operan
 @written_as("devfw.scan_in_chunks")
 def _chunked(builder: Builder, _op: str, *args: Any) -> Sequence[Ref]:
     """For a length that is known to vary, so that no plan is made for just the first."""
-    return _in_chunks(builder, "higher_order.scan", *args)
+    return _in_chunks(chunk_sizes(), builder, "higher_order.scan", *args)
 
 
-def _in_chunks(builder: Builder, op: str, first: Any, sequences: Any, step: Block) -> Sequence[Ref]:
+def _in_chunks(sizes: Ints, builder: Builder, op: str, first: Any, sequences: Any, step: Block) -> Sequence[Ref]:
     def turn(given: tuple[Ref, ...]) -> Sequence[Ref]:
         return builder.call_for(len(step.results), UNROLLED + op, given[: len(first)], given[len(first) :], step)
 
     block = builder.body(len(first) + len(sequences), turn)
-    return builder.call_for(len(step.results), CHUNKS, first, sequences, CHUNK_SIZES, block)
+    return loop_in_chunks(builder, first, sequences, sizes, block)
 
 
 def _row_by_row(builder: Builder, _op: str, first: Any, sequences: Any, step: Block) -> Sequence[Ref]:
@@ -73,7 +99,7 @@ def _row_by_row(builder: Builder, _op: str, first: Any, sequences: Any, step: Bl
         chunks = [builder.call("aten.unsqueeze.default", row, 0) for row in bound.results[carried:]]
         return [*bound.results[:carried], *chunks]
 
-    return builder.call_for(len(step.results), CHUNKS, first, sequences, (1,), builder.body(len(parameters), turn))
+    return loop_in_chunks(builder, first, sequences, (1,), builder.body(len(parameters), turn))
 
 
 @lowers(UNROLLED + "higher_order.scan")
@@ -95,5 +121,5 @@ def _unrolled_scan(carried: Sequence[Operand], sequences: Sequence[Node], step: 
 def scan(first: Sequence[Operand], sequences: Sequence[Node], step: Lowered) -> list[Operand]:
     """`step` takes what is carried and a row of each sequence. It gives what is carried on, and rows to stack."""
     if not is_short(sequences[0].shape[0] * step.copies):
-        raise Deferred(_in_chunks)
+        raise Deferred(functools.partial(_in_chunks, chunk_sizes(sequences[0].shape[0], step.copies)))
     return _unrolled_scan(first, sequences, step)

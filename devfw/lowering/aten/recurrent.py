@@ -7,12 +7,12 @@ from typing import Any
 from devfw.ir import Node, dtypes, ops
 from devfw.ir.dtypes import DType
 from devfw.lowering.aten.activations import relu, sigmoid
-from devfw.lowering.aten.common import require, select, tanh
-from devfw.lowering.aten.flow import CHUNK_SIZES, UNROLLED, is_short
+from devfw.lowering.aten.common import Ints, require, select, tanh
+from devfw.lowering.aten.flow import UNROLLED, chunk_sizes, is_short, loop_in_chunks
 from devfw.lowering.aten.joins import stack
 from devfw.lowering.aten.products import linear
 from devfw.lowering.aten.views import chunk, transpose, unbind
-from devfw.lowering.deferred import CHUNKS, Deferred
+from devfw.lowering.deferred import Deferred
 from devfw.lowering.table import lowers
 from devfw.program import Ref
 from devfw.program.builder import Builder
@@ -81,7 +81,7 @@ def _layers(
 
 
 def _looped(
-    builder: Builder, op: str, sweeps: Sequence[tuple[Ref, Sequence[Ref], Any]], biased: bool, layers: int
+    builder: Builder, op: str, sweeps: Sequence[tuple[Ref, Sequence[Ref], Any]], biased: bool, layers: int, sizes: Ints
 ) -> list[tuple[Ref, Sequence[Ref]]]:
     """One loop for several sweeps, each a sequence, a first state and weights. Gives their outputs and last states."""
     parts = len(sweeps[0][1])
@@ -99,12 +99,12 @@ def _looped(
     count = carried + len(sweeps)
     first = tuple(part for _, state, _ in sweeps for part in state)
     sequences = tuple(x for x, _, _ in sweeps)
-    last = builder.call_for(count, CHUNKS, first, sequences, CHUNK_SIZES, builder.body(count, turn))
+    last = loop_in_chunks(builder, first, sequences, sizes, builder.body(count, turn))
     return [(output, last[index * parts : (index + 1) * parts]) for index, output in enumerate(last[carried:])]
 
 
 def _in_chunks(
-    dtype: DType, builder: Builder, op: str, x: Ref, first_state: Any, weights: Any, *rest: Any
+    dtype: DType, sizes: Ints, builder: Builder, op: str, x: Ref, first_state: Any, weights: Any, *rest: Any
 ) -> list[Ref]:
     """Layers of one direction share a loop. With two, a layer needs the whole of the one below, and has its own."""
     biased, layers, _dropout, _training, bidirectional, batch_first = rest
@@ -127,12 +127,12 @@ def _in_chunks(
             for index, sequence in enumerate((x, flipped(x)), 2 * layer):
                 own = [builder.call("aten.narrow.default", part, 0, index, 1) for part in state]
                 sweeps.append((sequence, own, weights[index * count : (index + 1) * count]))
-            (forwards, forward_end), (backwards, backward_end) = _looped(builder, op, sweeps, biased, 1)
+            (forwards, forward_end), (backwards, backward_end) = _looped(builder, op, sweeps, biased, 1, sizes)
             x = builder.call("aten.cat.default", (forwards, flipped(backwards)), -1)
             ends += [forward_end, backward_end]
         last: Sequence[Ref] = [builder.call("aten.cat.default", parts, 0) for parts in zip(*ends, strict=True)]
     else:
-        ((x, last),) = _looped(builder, op, [(x, state, weights)], biased, layers)
+        ((x, last),) = _looped(builder, op, [(x, state, weights)], biased, layers, sizes)
     return [converted(value, dtype) for value in (swapped(x), *last)]
 
 
@@ -140,7 +140,7 @@ def _recurrent(cell: Cell, x: Node, *rest: Any) -> list[Node]:
     *_, dropout, training, _bidirectional, batch_first = rest
     require(not training or dropout == 0, "dropout in training mode needs random numbers")
     if not is_short(x.shape[batch_first]):
-        raise Deferred(functools.partial(_in_chunks, x.dtype))
+        raise Deferred(functools.partial(_in_chunks, x.dtype, chunk_sizes(x.shape[batch_first])))
     return _layers(cell, x, *rest)
 
 

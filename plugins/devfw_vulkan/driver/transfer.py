@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from devfw_vulkan.driver.memory import Memory, Region, aligned, allocate
 _STAGING_BYTES = 16 << 20
 # One core copies at a fraction of the bus's speed. Each thread holds one array, which may be large.
 _BYTES_A_THREAD, _MOST_THREADS = 256 << 20, 6
+_FILLED_BY_A_THREAD = 4 << 20
 
 Item = tuple[Region, Callable[[], Array]]
 Items = Sequence[Item]
@@ -23,6 +25,16 @@ Items = Sequence[Item]
 
 def _as_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def fill(mapped: Array, given: Any) -> None:
+    """`mapped[...] = given`, with as many threads as pay for their start."""
+    if mapped.nbytes < 2 * _FILLED_BY_A_THREAD:
+        mapped[...] = given
+        return
+    count = min(_MOST_THREADS, mapped.nbytes // _FILLED_BY_A_THREAD)
+    pieces = (np.array_split(_as_bytes(array), count) for array in (mapped, given))
+    parallel_map(lambda pair: np.copyto(*pair), zip(*pieces, strict=True))
 
 
 class Courier:

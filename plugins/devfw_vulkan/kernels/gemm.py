@@ -38,14 +38,15 @@ def _problem(node: Node, device: Capabilities, sizes: tuple[int, int, int, int],
         line = node.inputs[node.op == "conv"].shape[-1]  # The elements of A that lie side by side.
         run = 8 if halves and line % 8 == 0 else 4 if line % 4 == 0 else 1
     turned = isinstance(a, Across), isinstance(b, Across)
-    return Problem(*sizes, halves, node.op == "conv", turned, run, quantized(node.inputs[1]) is not None)
+    unit = next((unit for unit in (128, 64) if halves and always(sizes[3] % unit, 0)), 1)
+    return Problem(*sizes, halves, node.op == "conv", turned, run, quantized(node.inputs[1]) is not None, unit)
 
 
 def _choose(problem: Problem, chooser: Chooser) -> Tiling:
     largest = problem.bucketed()
 
     def pipeline(tiling: Tiling) -> Hashable:
-        return largest[2:-2], tiling._replace(splits=1), tiling.gathers(problem), tiling.splits > 1
+        return largest[2:-3], tiling._replace(splits=1), tiling.gathers(problem), tiling.splits > 1
 
     tiling = chooser.choose_by_cost(largest, gemm_tiles.ranked(largest, chooser.device), pipeline)
     return tiling.with_splits(tiling.splits, problem) if tiling.splits > 1 else tiling
@@ -60,8 +61,6 @@ def _padded(weight: Node, chunk: int) -> tuple[Expr, int]:
 def _shortcuts(kernel: Kernel, problem: Problem, tiling: Tiling, device: Capabilities) -> dict[str, int]:
     """The constants of gemm.comp that pay in a large product."""
     assert kernel.anchor is not None
-    if problem.windowed and tiling.workers_m * tiling.workers_n >= 16:  # These were timed as faster without.
-        return {}
     window, even = kernel.anchor.inputs[1].shape[1:-1], always(problem.depth % (tiling.step_chunks * tiling.chunk), 0)
     pass_quads = tiling.tile_m * tiling.tile_n // 4 // tiling.shared_memory(device)[1]
     has_fours = problem.columns % 4 == 0 and pass_quads % (4 * tiling.threads(device)) == 0
@@ -92,7 +91,11 @@ def _launch(
         device,
         tiles * tiling.splits,
         tiling.threads(device),
-        **{name.upper(): value for name, value in tiling._asdict().items() if name not in ("cooperative", "splits", "buffers")},
+        **{
+            name.upper(): value
+            for name, value in tiling._asdict().items()
+            if name not in ("cooperative", "splits", "streams")
+        },
         **({**matrix_constants(device), "LEAN": device.family.is_lean} if tiling.cooperative else {}),
         OUTER=gemm_tiles.has_outer_products(device) and not tiling.cooperative,
         PASSES=passes,
@@ -103,8 +106,8 @@ def _launch(
         WRITES_QUADS=quads,
     )
     launch.constants |= shortcuts
-    if tiling.buffers:
-        launch.constants |= {"STREAMS": True, "BUFFERS": tiling.buffers, **fragment_constants(device)}
+    if tiling.streams:
+        launch.constants |= {"STREAMS": tiling.streams, "EVEN": True, **fragment_constants(device)}
     launch.detail = str(tiling)
     launch.sizes(rows=problem.rows, columns=problem.columns, depth=problem.depth, b_pitch=b_pitch)
     launch.divisors(tiles_m=ceil_div(problem.rows, tiling.tile_m), tiles_n=ceil_div(problem.columns, tiling.tile_n))

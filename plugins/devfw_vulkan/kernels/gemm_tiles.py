@@ -13,7 +13,8 @@ from devfw_vulkan.capabilities import Capabilities
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 _LEAST_BUCKET = 32  # Smaller sizes take the same few tiles.
-_LARGE_FROM = (256, 64, 2.5e8)  # Rows, columns and multiplications. With fewer, latencies count for most.
+_LARGE_FROM = (64, 16, 2.5e8)  # Rows, columns and multiplications. With fewer, latencies count for most.
+_EARLY, _LATE = 1, 2  # As in shaders/lib/gemm_streamed.glsl.
 _MAX_STEPS = 2048  # Mesa ends an invocation's loops after 65,535 iterations in all.
 
 # The tilings that won among some 40 of each kind, on ResNet, MobileNet, ViT and BERT at batch 1 to 16. Few tilings mean
@@ -50,14 +51,21 @@ _COOPERATIVE = (
     (128, 64, 8, 4, 2, 1),
     (128, 128, 8, 4, 4, 1),
 )
-# The winners among 18 on large products. A subgroup with 64 by 64 sums, as in the fifth, reads shared memory least.
+# The winners among 90 on the 134 large products of some 20 models. Streaming needs the heights, to fill its last wave.
 _LARGE = (
+    (64, 32, 8, 4, 2, 1),
     (64, 64, 8, 2, 2, 1),
     (64, 64, 16, 2, 2, 2),
     (64, 128, 8, 2, 4, 1),
     (128, 64, 8, 4, 2, 1),
     (128, 128, 8, 2, 2, 1),
-    (128, 128, 8, 4, 4, 1),
+    (32, 128, 16, 1, 4, 2, 1, _EARLY),
+    (48, 128, 8, 1, 4, 1, 1, _EARLY),
+    (64, 128, 8, 1, 4, 1, 1, _EARLY),
+    (64, 128, 16, 1, 4, 2, 1, _EARLY),
+    (80, 128, 8, 1, 4, 1, 1, _EARLY),
+    (96, 128, 8, 1, 4, 1, 1, _LATE),
+    (128, 128, 8, 1, 4, 1, 1, _LATE),
 )
 # For 128 registers or fewer. None of these has been timed: they are the largest that Intel's compiler does not spill.
 _OUTER = (
@@ -122,9 +130,8 @@ _SCALAR_COSTS = Costs(4.7e-6, 4e-6, 7.1e-5, 4.2e-5, 4.5e-4, 7.7e-4, 3e-4, 7.3e-4
 _COOPERATIVE_COSTS = Costs(
     1.2e-8, 9.1e-6, 7.2e-5, 1.2e-4, 1.6e-3, 1e-4, 2.6e-4, 4.3e-5, 0.29, 0.36, 0.23, 2, 0.12, 0.12
 )
-_LARGE_COSTS = Costs(
-    4.1e-7, 3.7e-6, 8.6e-5, 7.1e-5, 1.6e-3, 2.8e-5, 5.1e-4, 2.5e-5, 0.079, 0.24, 0.013, 3, 0.11, 0.0075
-)
+_LARGE_COSTS = Costs(2.3e-7, 5.3e-6, 5.7e-5, 1.3e-4, 0, 8.2e-5, 4.1e-4, 7e-4, 0.55, 0.26, 0.079, 1, 0.069, 0.35)
+_STREAMING_COSTS = Costs(2.7e-7, 3.2e-6, 7.9e-7, 1.1e-4, 0, 3.9e-6, 2.9e-4, 1e-3, 0.87, 0.39, 0.12, 0.83, 0.027, 0.32)
 
 
 class Problem(NamedTuple):
@@ -137,6 +144,7 @@ class Problem(NamedTuple):
     across: tuple[bool, bool]  # Whether each operand is read in blocks: see across.py.
     run: int  # The elements of A that can be read together: 8, 4 or 1.
     packed: bool = False  # Whether B is quantized.
+    depth_unit: int = 1  # 128 or 64 where the depth is always a multiple of that.
 
     def bucketed(self) -> Problem:
         rows, columns, depth = (bucket(size, _LEAST_BUCKET) for size in (self.rows, self.columns, self.depth))
@@ -154,7 +162,7 @@ class Tiling(NamedTuple):
     workers_n: int
     slices: int
     splits: int = 1
-    buffers: int = 0  # With STREAMS, and else 0.
+    streams: int = 0
 
     @property
     def chunk(self) -> int:
@@ -185,7 +193,7 @@ class Tiling(NamedTuple):
 
     def shared_memory(self, device: Capabilities) -> tuple[int, int]:
         """The chunks that it takes, and the passes in which the sums then leave."""
-        operands = (min(self.buffers, 2) * self.tile_m or self.tile_m + self.tile_n) * (self.step_chunks + 1)
+        operands = (self.tile_m + (self.tile_m if self.streams else self.tile_n)) * (self.step_chunks + 1)
         sums = self.slices * self.tile_m * (self.tile_n // 4 + 1)
         most = self.tile_m // self.workers_m // (device.matrix[0] if self.cooperative and device.matrix else 1)
         spare = min(device.shared_bytes, device.family.shared_bytes(self.threads(device)) // 2, 36 << 10)
@@ -222,6 +230,7 @@ def possible(cooperative: bool, device: Capabilities, large: bool = False) -> li
         for tiling in (Tiling(int(cooperative), *numbers) for numbers in listed)
         if tiling.threads(device) <= device.threads
         and 16 * tiling.shared_memory(device)[0] <= device.shared_bytes
+        and (device.fragments or not tiling.streams)
         and not (tiling.tile_m % (tiling.workers_m * m) or tiling.tile_n % (tiling.workers_n * n))
     ]
     return possible(cooperative, device) if large and not fitting else fitting
@@ -244,12 +253,12 @@ def _registers(problem: Problem, tiling: Tiling, device: Capabilities) -> int:
 def estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
     cost = _SCALAR_COSTS
     if tiling.cooperative:
-        cost = _LARGE_COSTS if is_large(problem, device) else _COOPERATIVE_COSTS
-    _, tile_m, tile_n, chunks, workers_m, workers_n, slices, splits, _ = tiling
+        cost = _STREAMING_COSTS if tiling.streams else _LARGE_COSTS if is_large(problem, device) else _COOPERATIVE_COSTS
+    _, tile_m, tile_n, chunks, workers_m, workers_n, slices, splits, streams = tiling
     threads, steps, split, gathered = tiling.threads(device), tiling.steps(problem), splits > 1, tiling.gathers(problem)
     quads, loads = tile_m * tile_n // 4, (tile_m + tile_n) * chunks / threads
 
-    per_product = cost.product + cost.shared_read * (workers_m / tile_m + workers_n / tile_n)
+    per_product = cost.product + cost.shared_read * ((0 if streams else workers_m / tile_m) + workers_n / tile_n)
     per_a_chunk = cost.chunk + cost.windowed_chunk * problem.windowed + cost.gathered_chunk * gathered
     step = chunks * (4 * quads * tiling.chunk * per_product + tile_m * per_a_chunk + tile_n * cost.chunk)
     busy = steps * step + quads * (cost.quad + cost.sliced_quad * slices + cost.split_quad * split)
@@ -258,7 +267,7 @@ def estimate(problem: Problem, tiling: Tiling, device: Capabilities) -> float:
         cost.start + steps * cost.step + writes * cost.write + split * (cost.split + cost.split_read * splits * writes)
     )
 
-    registers = min(40 + 4 * loads + 5.6 * quads * slices / threads, device.family.registers)
+    registers = min(40 + 4 * loads + 5.6 * quads * slices / threads + 50 * bool(streams), device.family.registers)
     resident = min(max(int(device.family.unit_registers / (registers * threads)), 1), 8)
     per_unit = ceil_div(tiling.tiles(problem) * splits, device.units)
     dispatch = 3 + cost.code * loads * (1 + 3 * gathered)
@@ -279,6 +288,8 @@ def _correction(tiling: Tiling, device: Capabilities) -> float:
 def _costs(problem: Problem, device: Capabilities, *, cooperative: bool) -> dict[Tiling, float]:
     options, is_bound = {}, device.family.is_lean and not device.software
     for tiling in possible(cooperative, device, is_large(problem, device)):
+        if tiling.streams and problem.depth_unit % (tiling.step_chunks * tiling.chunk):
+            continue
         whole, tiles = tiling.steps(problem), tiling.tiles(problem)
         least = ceil_div(whole, _MAX_STEPS) if device.splits or device.software else 1
         more = [count for count in _SPLITS if least < count <= 3 * device.units / tiles] if device.splits else []

@@ -14,6 +14,7 @@ from devfw_vulkan.kernels.operands import load_constant
 from devfw_vulkan.launch import Launch
 
 _MAX_SPAN = 16  # The pixels of a row, and the rows, that depthwise.comp unrolls.
+_MAX_ROWS = 512
 
 
 def in_3d(values: Sequence[int], fill: int = 1) -> tuple[int, ...]:
@@ -38,6 +39,17 @@ class Run(NamedTuple):
     rows_at_once: int
 
 
+def upright(conv: Node) -> Node:
+    """A long depthwise filter over a sequence as one down a column, whose rows depthwise.comp need not unroll."""
+    (x, weight), attrs = conv.inputs, conv.attrs
+    is_of_sequence = conv.ndim == 3 and not weight.varies and weight.shape[-1] == 1
+    if not is_of_sequence or (weight.shape[1] - 1) * attrs["dilation"][0] < _MAX_SPAN:
+        return conv
+    x, weight = (ops.reshape(operand, (*operand.shape[:2], 1, operand.shape[2])) for operand in conv.inputs)
+    geometry = (*attrs["stride"], 1), (*attrs["padding"], (0, 0)), (*attrs["dilation"], 1)
+    return ops.reshape(ops.conv(x, weight, *geometry, attrs["groups"]), conv.shape)
+
+
 def depthwise(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
     node, device = kernel.anchor, chooser.device
     assert node is not None
@@ -46,13 +58,13 @@ def depthwise(kernel: Kernel, chooser: Chooser) -> list[Launch] | None:
     stride, dilation = node.attrs["stride"][-1], node.attrs["dilation"][-1]
     by_channel = kind != "conv" or node.attrs["groups"] == channels == node.inputs[0].shape[-1]
     widths = [pixels for pixels in (1, 2, 4) if (pixels - 1) * stride + (width - 1) * dilation < _MAX_SPAN]
-    if not (
-        by_channel and widths and height <= _MAX_SPAN and node.dtype == FLOAT32 and node.ndim <= 4 and channels % 4 == 0
-    ):
+    is_small = widths and height <= _MAX_ROWS
+    if not (by_channel and is_small and node.dtype == FLOAT32 and node.ndim <= 4 and channels % 4 == 0):
         return None
     # Sharing loads between pixels pays once there are invocations to spare.
     spare = 1 if device.software else max(1, bucket(kernel.size, 1 << 16) // 4 // (device.units * 512))
-    options = [Run(128, pixels, count) for pixels in widths for count in dict.fromkeys((1, height))]
+    counts = (1, height) if 1 < height <= _MAX_SPAN else (1,)
+    options = [Run(128, pixels, count) for pixels in widths for count in counts]
     options.sort(key=lambda run: (run.pixels > spare, -run.pixels if run.pixels <= spare else run.pixels))
     run = chooser.choose((kind, node.shape, height, width, stride, node.inputs[0].dtype.name), options)
     _, out_height, out_width = in_3d(node.shape[1:-1])
