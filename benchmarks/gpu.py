@@ -114,14 +114,15 @@ class Entry:
         )
         self.model, self.run, self.row["bytes"] = model, lambda: model(*arrays), device.allocated_bytes - before
 
-    def measure(self, paced: bool) -> None:
+    def measure(self, paced: bool, warm_up: float) -> None:
         if self.contender in ("eager", "graph"):
             self._load_torch()
         elif self.contender == "tuned":
             self._tune()
             self._load_devfw(tuned=True)
         gpu_clock()
-        self.row |= {"seconds": median_seconds(self.run), "clock": gpu_clock(), "error": self.subject.error(self.run())}
+        seconds = median_seconds(self.run, warm_up=warm_up)
+        self.row |= {"seconds": seconds, "clock": gpu_clock(), "error": self.subject.error(self.run())}
         if (
             paced
             and self.contender in ("devfw", "graph")
@@ -140,7 +141,7 @@ def noting_failure(entries: list[Entry]) -> Iterator[None]:
             entry.row["failure"] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
 
 
-def work(pipe: Any, writers: list[str], entries: list[Entry], arrays_written: Any, paced: bool) -> None:
+def work(pipe: Any, writers: list[str], entries: list[Entry], arrays_written: Any, paced: bool, warm_up: float) -> None:
     """Convert and load, say so, wait for the GPU to be free, and then send each entry's row."""
     with noting_failure(entries):
         for writer in writers:
@@ -159,7 +160,7 @@ def work(pipe: Any, writers: list[str], entries: list[Entry], arrays_written: An
     for entry in entries:
         with noting_failure([entry]):
             if "failure" not in entry.row:
-                entry.measure(paced)
+                entry.measure(paced, warm_up)
         pipe.send(entry.row)
     pipe.recv()  # Tearing a GPU context down disturbs whoever is timed next, so wait to be killed.
 
@@ -186,13 +187,13 @@ def teams(subject: Subject, skipped: set[str], device: str) -> Iterator[tuple[li
             yield writers, entries
 
 
-def measure_all(subjects: list[Subject], skipped: set[str], device: str) -> Iterator[Row]:
+def measure_all(subjects: list[Subject], skipped: set[str], device: str, warm_up: float) -> Iterator[Row]:
     spawn, workers = multiprocessing.get_context("spawn"), []
     for subject in subjects:
         arrays_written = spawn.Event()
         for writers, entries in teams(subject, skipped, device):
             pipe, far_end = spawn.Pipe()
-            arguments = (far_end, writers, entries, arrays_written, "paced" not in skipped)
+            arguments = (far_end, writers, entries, arrays_written, "paced" not in skipped, warm_up)
             (process := spawn.Process(target=work, args=arguments)).start()
             far_end.close()
             workers.append((process, pipe, entries, arrays_written))
@@ -239,6 +240,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=list(SETS))
     parser.add_argument("--skip", nargs="+", default=(), choices=PARTS)
     parser.add_argument("--device", default="vulkan:0")
+    parser.add_argument("--warm-up", type=float, default=2.0, metavar="SECONDS", help="of each contender")
     parser.add_argument("--json", type=Path, help="where to save the figures, for gpu_report.py")
     options = parser.parse_args()
     skipped = set(options.skip)
@@ -250,7 +252,7 @@ def main() -> None:
         subjects = [
             Subject(name, batch, Path(folder)) for batch in batches for name in names if batch == 1 or name not in HEAVY
         ]
-        for row in measure_all(subjects, skipped, options.device):
+        for row in measure_all(subjects, skipped, options.device, options.warm_up):
             print(json.dumps(row), file=sys.stderr, flush=True)
             results["rows"].append(row)
         if "startup" not in skipped:

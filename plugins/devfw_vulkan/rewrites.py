@@ -5,6 +5,7 @@ from devfw.kit import decomposed, sum_single_columns
 from devfw_vulkan.capabilities import Capabilities
 from devfw_vulkan.kernels import attention, matvec, moments, packed, rows, windows
 from devfw_vulkan.scatters import parallel_scatters
+from devfw_vulkan.upsampling import convolve_in_phases
 
 _NORM_REACH = 10  # Casts, reshapes and gains between a norm and a product.
 
@@ -26,7 +27,7 @@ def legalize(graph: Graph, device: Capabilities, *, fuse: bool) -> Graph:
     graph = packed.share_tied_scales(parallel_scatters(graph, device))
     if any(node.op == "norm" for node in graph.nodes):
         graph = graph.rewrite(_norm_of_pictures)
-    return decomposed(sum_single_columns(graph), is_too_wide).rewrite(rule)
+    return decomposed(sum_single_columns(convolve_in_phases(graph)), is_too_wide).rewrite(rule)
 
 
 def _norm_of_pictures(node: Node, inputs: tuple[Node, ...]) -> Node:

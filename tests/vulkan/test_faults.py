@@ -119,8 +119,8 @@ def test_a_driver_that_compiles_nothing_declines_the_graph(driver):
 def test_cooperative_matrices_that_compute_garbage_are_not_used(driver, monkeypatch, caplog):
     from devfw_vulkan import expressions
 
-    def misread(launch, name, expr, elements, read=expressions.read_raw_chunk):
-        read(launch, name, expr, elements * (2 if launch.name.endswith("cooperative") else 1))
+    def misread(launch, name, expr, elements, stepping=None, read=expressions.read_raw_chunk):
+        read(launch, name, expr, elements * (2 if launch.name.endswith("cooperative") else 1), stepping)
 
     monkeypatch.setattr(expressions, "read_raw_chunk", misread)
     x = random(20, 32, dtype=dtypes.FLOAT16)

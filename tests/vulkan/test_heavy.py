@@ -196,6 +196,24 @@ def test_a_layout_of_matrices_is_relied_on_only_after_a_trial(is_right, caplog):
     assert ("unknown layout" in caplog.text) != is_right
 
 
+def repeated(x, axis, count, *, each=True):
+    """Each entry `count` times in a row, or else the whole axis."""
+    at = axis + each
+    copies = ops.expand(ops.reshape(x, (*x.shape[:at], 1, *x.shape[at:])), (*x.shape[:at], count, *x.shape[at:]))
+    return ops.reshape(copies, (*x.shape[:axis], count * x.shape[axis], *x.shape[axis + 1 :]))
+
+
+@pytest.mark.parametrize(
+    ("across", "each", "products"), [(2, True, 4), (3, True, 1), (2, False, 1)], ids=["doubled", "tripled", "tiled"]
+)
+def test_a_convolution_of_doubled_pixels_runs_in_four_phases(across, each, products):
+    def layer(x):
+        grown = ops.move_axis(repeated(repeated(x, 2, 2), 3, across, each=each), 1, -1)
+        return ops.conv(grown, weight(8, 3, 3, 64), (1, 1), [(1, 1), (1, 1)], (1, 1)) + weight(8)
+
+    assert check(layer, random(2, 64, 9, 8)).count("gemm") == products
+
+
 def test_a_long_depthwise_filter_takes_four_channels_at_a_time():
     def layer(x):
         return ops.conv(x, weight(8, 31, 1), (2,), [(15, 3)], (2,), 8)
