@@ -27,7 +27,7 @@ layout(constant_id = 18) const uint BAND = 1;  // So many rows of tiles are walk
 layout(constant_id = 19) const bool EVEN = false;  // Whether the depth is a whole number of steps.
 layout(constant_id = 20) const bool REFETCHES = false;  // With EVEN: the last step fetches itself, and none branches.
 layout(constant_id = 21) const bool WRITES_FOUR = false;  // See `write_in_fours`.
-layout(constant_id = 22) const bool TAP_BITS = false;  // For 2-D windows of up to 16 a side. See `inside`.
+layout(constant_id = 22) const bool TAP_BITS = false;  // For windows whose three sides add up to 32 at most. See `inside`.
 layout(constant_id = 23) const uint STREAMS = 0;  // See lib/gemm_streamed.glsl.
 
 SIZE(rows)
@@ -73,7 +73,7 @@ shared uvec4 tile[SHARED_CHUNKS];
 
 uint a_start[A_LOADS], b_start[B_LOADS];
 uvec3 corner[A_LOADS];  // Of each row's window. Left of the image it wraps around, and so still counts as outside.
-uint inside[A_LOADS];  // With TAP_BITS, in its place: a bit for each of the window's rows and columns in the image.
+uint inside[A_LOADS];  // With TAP_BITS, in its place: a bit for each of the window's planes, rows and columns in the image.
 uvec4 a_ahead[A_LOADS], b_ahead[B_LOADS];
 // Past the end A is zeros, so any run will do. That saves a branch, 5% on an H100, but takes more registers.
 layout(constant_id = 55) const bool OVERFETCHES = false;
@@ -110,10 +110,15 @@ uvec4 tap_at(const uint k) {
     return uvec4(pixel_offset(reach) + remainder(k, tap, group_channels()), reach);
 }
 
+// The bit of each axis's first tap.
+uvec3 first_bits() { return uvec3(window().y + window().z, window().z, 0); }
+
 uint bits_inside(const uvec3 corner) {
     uint bits = 0;
-    [[unroll]] for (uint y = 0; y < window().y; ++y) bits |= uint(corner.y + y * dilation().y < image().y) << y;
-    [[unroll]] for (uint x = 0; x < window().z; ++x) bits |= uint(corner.z + x * dilation().z < image().z) << 16 + x;
+    [[unroll]] for (uint z = 0; z < (WINDOW_RANK == 3 ? window().x : 0); ++z)
+        bits |= uint(corner.x + z * dilation().x < image().x) << first_bits().x + z;
+    [[unroll]] for (uint y = 0; y < window().y; ++y) bits |= uint(corner.y + y * dilation().y < image().y) << first_bits().y + y;
+    [[unroll]] for (uint x = 0; x < window().z; ++x) bits |= uint(corner.z + x * dilation().z < image().z) << x;
     return bits;
 }
 
@@ -148,7 +153,8 @@ void fetch_window(const uint first_k, const uint end) {
     [[unroll]] for (uint element = 0; element < (WHOLE_A ? 1 : CHUNK); ++element) {
         const uint k = first_k + element;
         const uvec4 tap = tap_at(k);
-        const uint needed = 1u << tap.z / dilation().y | 0x10000u << tap.w / dilation().z;
+        const uvec3 bits = uvec3(1) << first_bits() + tap.yzw / dilation();
+        const uint needed = (WINDOW_RANK == 3 ? bits.x : 0) | bits.y | bits.z;
         [[unroll]] for (uint i = 0; i < A_LOADS; ++i) {
             const bool is_inside = TAP_BITS ? (inside[i] & needed) == needed : all(lessThan(corner[i] + tap.yzw, image()));
             if (all(bvec3(EVEN || k < end, loads_row(i, TILE_M), is_inside))) {

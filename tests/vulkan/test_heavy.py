@@ -105,6 +105,15 @@ class TestLargeProducts:
         assert launch.constants["TAP_BITS"] and launch.constants["REFETCHES"]
 
     @pytest.mark.slow
+    @pytest.mark.parametrize(("image", "window"), [((4, 5, 6), (3, 2, 3)), ((50,), (30,))], ids=["3-D", "30 taps"])
+    def test_other_windows(self, image, window):
+        def layer(x):
+            ones = (1,) * len(image)
+            return ops.conv(x, weight(36, *window, 8, dtype=HALF), ones, [(2, 1)] * len(image), ones)
+
+        assert checked_launch(layer, [random(2, *image, 8, dtype=HALF)], self.TILING).constants["TAP_BITS"]
+
+    @pytest.mark.slow
     def test_a_tiling_with_few_sums(self, monkeypatch):
         monkeypatch.setattr(gemm, "_MANY_SUMS", 1000)
         launch = checked_launch(

@@ -61,7 +61,7 @@ def _padded(weight: Node, chunk: int) -> tuple[Expr, int]:
 def _shortcuts(kernel: Kernel, problem: Problem, tiling: Tiling, device: Capabilities) -> dict[str, int]:
     """The constants of gemm.comp that pay in a large product."""
     assert kernel.anchor is not None
-    window, even = kernel.anchor.inputs[1].shape[1:-1], always(problem.depth % (tiling.step_chunks * tiling.chunk), 0)
+    even = always(problem.depth % (tiling.step_chunks * tiling.chunk), 0)
     pass_quads = tiling.tile_m * tiling.tile_n // 4 // tiling.shared_memory(device)[1]
     has_fours = problem.columns % 4 == 0 and pass_quads % (4 * tiling.threads(device)) == 0
     return {
@@ -69,7 +69,7 @@ def _shortcuts(kernel: Kernel, problem: Problem, tiling: Tiling, device: Capabil
         "EVEN": even,
         "REFETCHES": even and tiling.sums(device) >= _MANY_SUMS,
         "WRITES_FOUR": has_fours and tiling.splits == 1,
-        "TAP_BITS": problem.windowed and len(window) < 3 and max(window) <= 16,
+        "TAP_BITS": problem.windowed and sum(windows.window_of(kernel.anchor)) <= 32,
     }
 
 
