@@ -6,15 +6,16 @@
 
 const uint EARLY = 1, LATE = 2;  // STREAMS: whether the next step's A is published before this one's products, or after.
 
-const uint STRETCHES = STEP_CHUNKS / LINE_LANES / SLICES;  // Of a subgroup, in a step.
+// Of a subgroup in a step, and of an invocation in a matrix. No array may be empty, even where it goes unused.
+const uint STRETCHES = STREAMS != 0 ? STEP_CHUNKS / LINE_LANES / SLICES : 1, COLUMNS = STREAMS != 0 ? HELD_LINES : 1;
 const uint STRETCH_MATRICES = CHUNK / LINE_PART, BUFFER_CHUNKS = TILE_M * PITCH;
 
-uint column_start[PART_N][HELD_LINES];
-uvec4 streamed[STRETCHES][PART_N][HELD_LINES];
+uint column_start[PART_N][COLUMNS];
+uvec4 streamed[STRETCHES][PART_N][COLUMNS];
 
 void stream(const uint stretch, const uint j, const uint first_k) {
     const uint k = first_k + (stretch * SLICES + slice) * LINE_LANES * CHUNK;
-    EACH(held, HELD_LINES) streamed[stretch][j][held] = weight_chunk(column_start[j][held] + k, int(CHUNK));
+    EACH(held, COLUMNS) streamed[stretch][j][held] = weight_chunk(column_start[j][held] + k, int(CHUNK));
 }
 
 MatrixB streamed_matrix(const uint stretch, const uint j, const uint matrix) {
@@ -57,7 +58,7 @@ void multiply_stretch(const uint start, const uint stretch, const uint next_k) {
 
 // Past the end it fetches the last step again, since a branch around the loads would cost more.
 void walk_streaming(const uint batch, const uint first_n, const uint begin, const uint end) {
-    EACH(j, PART_N) EACH(held, HELD_LINES) {
+    EACH(j, PART_N) EACH(held, COLUMNS) {
         const uint n = min(first_n + j * BAND_N + worker_n * MATRIX_N + line_of(held), columns() - 1);
         column_start[j][held] = (batch * columns() + n) * b_pitch() + LANE % LINE_LANES * CHUNK;
     }
