@@ -156,6 +156,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "devfw", "font.size": 9})
     cases, names = _cases(results["rows"], 1), [name for name in TITLES if name != "tuned"]
     colours = dict(zip(names, ("#d1495b", "#30638e", "#003d5b", "#8fb8de", "#66a182", "#b8b8aa"), strict=True))
+    names = [name for name in names if any(name in case for case in cases.values())]
     figure, panels = plt.subplots(1, 2, figsize=(10, 5), sharey=True, sharex=True, layout="constrained")
     for panel, precision in zip(panels, _TOLERANCE, strict=True):
         models = [model for model, own in cases if own == precision]
@@ -165,7 +166,8 @@ def chart(results: dict[str, Any], path: Path) -> None:
                 for at, model in enumerate(models)
                 if (row := cases[model, precision].get(name)) and is_right(row)
             }
-            places, times = [at + (offset - 2.5) * 0.15 for at in rows], [row["seconds"] * 1e3 for row in rows.values()]
+            places = [at + (offset - (len(names) - 1) / 2) * 0.15 for at in rows]
+            times = [row["seconds"] * 1e3 for row in rows.values()]
             panel.bar_label(
                 panel.barh(places, times, 0.15, color=colours[name], label=TITLES[name]), fmt="%.2f", padding=2
             )
