@@ -11,6 +11,7 @@ from devfw.ir import Graph, dtypes, evaluate, ops
 from devfw.runtime.compare import mismatch, tolerance_of
 from devfw_vulkan import steps
 from devfw_vulkan.capabilities import GUARANTEED
+from devfw_vulkan.choices import Chooser
 from devfw_vulkan.options import Options
 
 # A software driver gets the smallest shaders. These make it take the rules, and so the shaders, of real GPUs.
@@ -83,3 +84,20 @@ def plan_with(graph, chooser):
 
     scheduled = steps.schedule(graph, chooser, fuse=True)
     return Plan(Job(Context.of(target()), target().device, graph, scheduled, devfw.Store()), chooser)
+
+
+class Given(Chooser):
+    def __init__(self, device, choice):
+        super().__init__(device, {})
+        self.choice = choice
+
+    def choose(self, problem, candidates, favourite=None):
+        return self.choice
+
+
+def checked_launch(layer, arrays, choice):
+    device = limits_of("nvidia", compute_units=1)
+    with contextlib.closing(plan_with(graph_of(layer, *arrays), Given(device, choice))) as plan:
+        assert_right(plan, arrays)
+        ((step,),) = plan.stages
+        return step.launch
