@@ -10,6 +10,7 @@ from devfw_cpu.codegen.convert import convert
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels import depthwise, gemm, winograd
 from devfw_cpu.kernels.access import Cursor, digits, evaluate, moved
+from devfw_cpu.kernels.blocks import Sizes
 from devfw_cpu.kernels.integer_gemm import IntegerGemm
 from devfw_cpu.kernels.panels import Dense, Filters
 from devfw_cpu.kernels.step import Build, Span, Step
@@ -36,7 +37,7 @@ def _generate_indirect(build: Build) -> None:
     if joins and not axes[-1].is_padded and image.strides[-1] == depth:
         # The taps of the last axis follow each other in memory, and make one run.
         depth, axes[-1] = depth * axes[-1].taps, axes[-1]._replace(taps=1)
-    sizes = gemm.Sizes(groups, pixels, math.prod(axis.taps for axis in axes), depth, columns)
+    sizes = Sizes(groups, pixels, math.prod(axis.taps for axis in axes), depth, columns)
 
     def in_weight(group: Index, k: Index, column: Index, lanes: int) -> Cursor:
         return Cursor((groups, columns, sizes.taps * depth), (group, column, k), lanes, axis=1)
@@ -49,9 +50,10 @@ def _generate_indirect(build: Build) -> None:
         build.step()
         IntegerGemm(build, sizes, in_result).write(fill)
         return
-    weights = gemm.packed_weights(build, Filters(build.isa, groups)) or gemm.pack_each_run(build, sizes, in_weight)
+    form, packed = Dense(build.isa, node.dtype, 1), gemm.packed_weights(build, Filters(build.isa, groups))
+    weights = packed or gemm.pack_each_run(build, sizes, form, in_weight)
     build.step()
-    gemm.Gemm(build, sizes, Dense(build.isa, node.dtype, 1), weights, in_result).write(fill)
+    gemm.Gemm(build, sizes, form, weights, in_result).write(fill)
 
 
 def _run_of_padding(build: Build, code: Step, depth: int) -> Pointer:

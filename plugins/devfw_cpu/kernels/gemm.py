@@ -1,113 +1,33 @@
-"""The loops around the microkernel: which block of a product each task takes, and its epilogue."""
+"""The loops around the microkernel: the panels of a task's block of a product, and its epilogue."""
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from devfw.ir import Constant
 from devfw.ir.dtypes import UINT8, DType
-from devfw.kit import apply, ceil_div, now, varies
+from devfw.kit import ceil_div
 from devfw_cpu.codegen.jit import Routine
 from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value, concatenate
-from devfw_cpu.host import Machine
 from devfw_cpu.kernels import decoding
 from devfw_cpu.kernels.access import Cursor, evaluate, finish, is_cheap, prefetch
+from devfw_cpu.kernels.blocks import Sizes, choose_blocks, weights_stay
 from devfw_cpu.kernels.codes import Format
 from devfw_cpu.kernels.panels import Dense
-from devfw_cpu.kernels.step import TASK_ELEMENTS, Build, Packing, Span, Step
+from devfw_cpu.kernels.step import Build, Packing, Span, Step
 from devfw_cpu.kernels.tiles import Product, Tiles, microkernel
-from devfw_cpu.memory import round_up
 
-DEEPEST_BLOCK = 1024  # Deeper products go in blocks, so that a panel and many rows share the L2 cache.
-_WIDEST_BLOCK = 128
-_TALLEST_BLOCK = 256
-_EDGE_COST = 3  # Each row or column of a block costs about as much as this many more products, even from the cache.
 _ROWS_AHEAD = 2  # Of the epilogue, which prefetches what it will read and write.
 _SHALLOW = 256
 _SPILL_COST = 6  # Passing a sum through memory costs about as much as this many steps of the product.
 _LARGE = 1 << 20  # Multiplications in a product that is worth a longer compile.
 
 
-class Sizes(NamedTuple):
-    """`batches` products of [rows][taps * depth] by [taps * depth][columns]."""
-
-    batches: int
-    rows: int
-    taps: int
-    depth: int
-    columns: int
-
-
-class Blocks(NamedTuple):
-    rows: int
-    taps: int
-    depth: int
-    columns: int
-
-
 # Writes the addresses of some rows' runs, for one batch. Gives the first row, if all the rows follow it in memory.
 FillTable = Callable[[Step, Pointer, Value, Span], Pointer | None]
 Locate = Callable[[Index, Index, Index, int], Cursor]  # From batch, row, column and lanes to the result's element.
 Weights = Callable[[Step], Pointer]
-
-
-def even_block(size: int, most: int, unit: int = 1) -> int:
-    return round_up(ceil_div(size, ceil_div(size, max(most, 1))), unit)
-
-
-def _weights_stay(sizes: Sizes, dtype: DType, machine: Machine) -> bool:
-    """Whether the weights stay in L2 while the rows stream past."""
-    return sizes.taps * sizes.depth * sizes.columns * dtype.itemsize <= machine.l2_bytes // 4
-
-
-def choose_blocks(sizes: Sizes, form: Format, machine: Machine, products: int = 1) -> Blocks:
-    """The blocks of a task, which may stand for several `products` of that size. They follow the sizes that vary."""
-    if not varies(sizes):
-        return _best_blocks(sizes, form, machine, products)
-    rows, taps, depth, columns = (apply(_block_rule(form, machine, products), axis, *sizes) for axis in range(4))
-    if not varies((sizes.taps, sizes.depth)):
-        taps, depth = now(taps), now(depth)
-    return Blocks(rows, taps, depth, columns)
-
-
-@cache
-def _block_rule(form: Format, machine: Machine, products: int) -> Callable[..., int]:
-    def block(axis: int, *sizes: int) -> int:
-        return _best_blocks(Sizes(*sizes), form, machine, products)[axis]
-
-    return block
-
-
-@lru_cache(1024)
-def _best_blocks(sizes: Sizes, form: Format, machine: Machine, products: int) -> Blocks:
-    itemsize, width, tile = form.dtype.itemsize, machine.isa.panel_width(form.dtype), machine.isa.tile_rows
-    depth = even_block(sizes.depth, DEEPEST_BLOCK, form.group)
-    taps = even_block(sizes.taps, DEEPEST_BLOCK // sizes.depth)
-    widest = even_block(sizes.columns, _WIDEST_BLOCK // min(products, 2), width)
-    inner, stays = sizes.taps * sizes.depth * products, products == 1 and _weights_stay(sizes, form.dtype, machine)
-    if stays:
-        # Then it is the rows and their sums that should stay in L1.
-        tallest = max(4 * tile, machine.l1_bytes * 3 // 4 // ((widest + taps * depth) * itemsize))
-    else:
-        tallest = machine.l2_bytes * 3 // 4 // ((products * widest + taps * depth) * itemsize)
-    tallest = even_block(sizes.rows, min(tallest, _TALLEST_BLOCK), tile)
-
-    def duration(block: tuple[int, int]) -> float:
-        rows, columns = block
-        across, fetch = ceil_div(sizes.columns, columns), machine.isa.fetch_cost
-        turns = ceil_div(sizes.batches * ceil_div(sizes.rows, rows) * across, machine.threads)
-        column = rows if stays else machine.isa.cost_of_column(rows)
-        task = column * columns + _EDGE_COST * (rows + columns) + 4 * TASK_ELEMENTS / inner
-        # Rows arrive without a prefetch, but a thread's next task may find them in its cache.
-        kept = rows * inner * itemsize <= machine.l2_bytes * 3 // 4
-        # Threads never run quite evenly, and the last task may start when the others end.
-        return (turns + (machine.threads > 1) / 4) * task + fetch * rows * (ceil_div(turns, across) if kept else turns)
-
-    heights = {even_block(sizes.rows, tallest // parts, tile) for parts in (1, 2, 3, 4, 6, 8)}
-    blocks = [(rows, columns) for rows in sorted(heights) for columns in range(width, widest + 1, width)]
-    rows, columns = min(blocks, key=duration)
-    return Blocks(rows, taps, depth, columns)
 
 
 def packed_weights(build: Build, packing: Packing) -> Weights | None:
@@ -118,22 +38,44 @@ def packed_weights(build: Build, packing: Packing) -> Weights | None:
     return lambda code: code.packed(place.buffer, packing, UINT8)
 
 
-def pack_each_run(build: Build, sizes: Sizes, locate: Locate) -> Weights:
-    """Lay the anchor's second input out in panels by a step. `locate` takes `k` for the row."""
+class Unpacked(NamedTuple):
+    """The anchor's second input where it is no constant, and so is laid out in panels at each run."""
+
+    locate: Locate  # It takes `k` for the row.
+
+
+def _pack_panel(
+    build: Build, sizes: Sizes, right: Unpacked, panel: Pointer, batch: Index, ks: Span, start: Value
+) -> None:
+    """Fill `panel` with the rows `ks` of the panel whose first column is `start`."""
+    code, dtype = build.steps[-1], panel.dtype
+    width, lanes = code.isa.panel_width(dtype), code.lanes_for(sizes.columns, dtype)
+    columns = Span(start, (start + width).at_most(code.size(sizes.columns)))
+    with code.loop(*ks) as k:
+        line = panel + (k - ks.start) * width
+        if lanes < code.isa.lanes(dtype):
+            line.store(code.constant(0, dtype, width))  # Stale bits might be subnormal, and so very slow.
+        with code.vectors(columns, sizes.columns, lanes) as (count, column):
+            value = evaluate(code, build.kernel.operands[1], right.locate(batch, k, column, lanes))
+            (line + (_slot(code, dtype, lanes, count, column) - start)).store(value)
+
+
+def _pack_by_a_step(build: Build, sizes: Sizes, right: Unpacked) -> Weights:
     code, dtype = build.step(), build.anchor.dtype
     width, depth = code.isa.panel_width(dtype), sizes.taps * sizes.depth
     grid = (sizes.batches, ceil_div(sizes.columns, width))
-    buffer, lanes = build.workspace(dtype, grid[0] * grid[1] * depth * width), code.lanes_for(sizes.columns, dtype)
+    buffer = build.workspace(dtype, grid[0] * grid[1] * depth * width)
     batches, panels = code.divide(grid, build.blocks(grid, cost=depth * width))
-    with code.loop(*batches) as batch, code.loop(*panels) as panel, code.loop(0, code.size(depth)) as k:
-        line = code.pointer(buffer) + ((batch * code.size(grid[1]) + panel) * code.size(depth) + k) * width
-        if lanes < code.isa.lanes(dtype):
-            line.store(code.constant(0, dtype, width))  # Stale bits might be subnormal, and so very slow.
-        columns = Span(panel * width, (panel * width + width).at_most(code.size(sizes.columns)))
-        with code.vectors(columns, sizes.columns, lanes) as (count, column):
-            value = evaluate(code, build.kernel.operands[1], locate(batch, k, column, lanes))
-            (line + (_slot(code, dtype, lanes, count, column) - columns.start)).store(value)
+    with code.loop(*batches) as batch, code.loop(*panels) as panel:
+        home = code.pointer(buffer) + (batch * code.size(grid[1]) + panel) * code.size(depth) * width
+        _pack_panel(build, sizes, right, home, batch, Span(0, code.size(depth)), panel * width)
     return lambda code: code.pointer(buffer).to(UINT8)
+
+
+def pack_each_run(build: Build, sizes: Sizes, form: Format, locate: Locate) -> Weights | Unpacked:
+    """A step packs the panels that tasks share. One that a single task needs is left to it, and stays in the cache."""
+    right, is_shared = Unpacked(locate), choose_blocks(sizes, form, build.machine).rows < sizes.rows
+    return _pack_by_a_step(build, sizes, right) if is_shared else right
 
 
 def _slot(code: Step, dtype: DType, lanes: int, count: Value, column: Value) -> Value:
@@ -171,7 +113,7 @@ def panel_routine(
 class Gemm:
     """Writes a product into the last step. A task takes a block of rows by a few panels."""
 
-    def __init__(self, build: Build, sizes: Sizes, form: Format, weights: Weights, locate: Locate) -> None:
+    def __init__(self, build: Build, sizes: Sizes, form: Format, weights: Weights | Unpacked, locate: Locate) -> None:
         self._build, self._sizes, self._form, self._locate = build, sizes, form, locate
         self._code = code = build.steps[-1]
         self._blocks = blocks = choose_blocks(sizes, form, build.machine)
@@ -184,7 +126,8 @@ class Gemm:
             self._rows = Span(code.index(self._rows.start).at_most(last_start), self._rows.stop)
         panel_bytes = sizes.taps * sizes.depth * form.chunk_bytes // form.group
         self._panel_bytes = code.size(panel_bytes)
-        self._matrix = weights(code) + self._batch.start * code.size(ceil_div(sizes.columns, self._width) * panel_bytes)
+        matrix_bytes = code.size(ceil_div(sizes.columns, self._width) * panel_bytes)
+        self._matrix = weights if isinstance(weights, Unpacked) else weights(code) + self._batch.start * matrix_bytes
 
     def _finishes_in_registers(self) -> bool:
         """Whether to write the tile out inside this step, with its epilogue.
@@ -206,7 +149,8 @@ class Gemm:
         taps, depth, tap_block, depth_block = map(code.size, (sizes.taps, sizes.depth, blocks.taps, blocks.depth))
         with code.loop(0, taps, tap_block) as tap, code.loop(0, depth, depth_block) as k:
             tap_count, k_count = (taps - tap).at_most(tap_block), (depth - k).at_most(depth_block)
-            start, extent = self._bytes(tap * depth + k), self._bytes(tap_count * k_count)
+            first, count = tap * depth + k, tap_count * k_count
+            start, extent = self._bytes(first), self._bytes(count)
             with code.loop(*self._columns, self._width) as column:
                 product = Product(
                     table=table + tap,
@@ -215,15 +159,15 @@ class Gemm:
                     taps=tap_count,
                     offset=k,
                     depth=k_count,
-                    panel=self._expanded(self._matrix + (self._panel_start(column) + start), k_count),
+                    panel=self._panel(column, first, count),
                     sums=sums + (column - self._columns.start),
                     sums_stride=sums_stride,
                     accumulate=start,
                 )
                 if left and self._streams_rows():
                     product = product.fetching_one(*self._share_of_next_rows(left, column))
-                else:
-                    product = product.fetching_one(self._next_panel(column, start, extent), extent)
+                elif isinstance(self._matrix, Pointer):
+                    product = product.fetching_one(self._matrix + self._next_panel(column, start, extent), extent)
                 if self._in_registers:
                     self._finish_tiles(product._replace(taps=sizes.taps, table_stride=sizes.taps, offset=0), column)
                 else:
@@ -253,15 +197,21 @@ class Gemm:
     def _panel_start(self, column: Index) -> Value:
         return self._code.index(column) // self._width * self._panel_bytes
 
-    def _expanded(self, panel: Pointer, depth: Value) -> Pointer:
-        code, form = self._code, self._form
+    def _panel(self, column: Value, first: Value, count: Value) -> Pointer:
+        """`count` steps of a panel, as the microkernel reads them."""
+        code, form, blocks = self._code, self._form, self._blocks
+        if isinstance(self._matrix, Unpacked):
+            room, ks = code.scratch(form.dtype, blocks.taps * blocks.depth * self._width), Span(first, first + count)
+            _pack_panel(self._build, self._sizes, self._matrix, room, self._batch.start, ks, column)
+            return room
+        stored = self._matrix + (self._panel_start(column) + self._bytes(first))
         if isinstance(form, Dense) and form.stored == form.dtype:
-            return panel.to(form.dtype)
-        room = code.scratch(form.dtype, self._blocks.depth * self._width)
-        code.call(code.routine(decoding.expander(form)), panel, depth // form.group, room)
+            return stored.to(form.dtype)
+        room = code.scratch(form.dtype, blocks.depth * self._width)
+        code.call(code.routine(decoding.expander(form)), stored, count // form.group, room)
         return room
 
-    def _next_panel(self, column: Value, start: Value, extent: Value) -> Pointer:
+    def _next_panel(self, column: Value, start: Value, extent: Value) -> Value:
         """After a task's last panel come its next block of k, and then most likely the next task.
 
         This never points past the matrix, because prefetching a page that is not mapped is very slow.
@@ -271,11 +221,11 @@ class Gemm:
         deeper = self._panel_start(self._columns.start) + start + extent
         next_task = (following < self._code.size(self._sizes.columns)).select(beside, 0)
         restart = (start + extent < self._panel_bytes).select(deeper, next_task)
-        return self._matrix + (following < self._columns.stop).select(beside + start, restart)
+        return (following < self._columns.stop).select(beside + start, restart)
 
     def _streams_rows(self) -> bool:
         sizes, dtype, machine = self._sizes, self._form.dtype, self._build.machine
-        return _weights_stay(sizes, dtype, machine) and sizes.rows * sizes.depth * dtype.itemsize > machine.l2_bytes
+        return weights_stay(sizes, dtype, machine) and sizes.rows * sizes.depth * dtype.itemsize > machine.l2_bytes
 
     def _share_of_next_rows(self, left: Pointer, column: Value) -> tuple[Pointer, Value]:
         """The part of the next task's rows that the panel at `column` should prefetch, and its bytes."""

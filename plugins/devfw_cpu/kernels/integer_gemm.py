@@ -22,7 +22,7 @@ from devfw_cpu.dots import Dot
 from devfw_cpu.host import Machine
 from devfw_cpu.isa import Isa
 from devfw_cpu.kernels import amx, gemm
-from devfw_cpu.kernels.gemm import Sizes
+from devfw_cpu.kernels.blocks import Sizes, even_block
 from devfw_cpu.kernels.panels import in_panels
 from devfw_cpu.kernels.step import Build, Span
 from devfw_cpu.kernels.tiles import Product, Tiles, product_function
@@ -90,8 +90,8 @@ def _best_block(sizes: Sizes, dot: Dot, machine: Machine) -> tuple[int, int]:
         return (turns + (machine.threads > 1) / 4) * task + fetched / 8
 
     tallest = max(piece, min(machine.l2_bytes // 4 // (depth * dot.operand.itemsize), 16 * piece))
-    heights = {gemm.even_block(sizes.rows, most, piece // 2) for most in (*range(piece, tallest, piece), tallest)}
-    widths = {gemm.even_block(sizes.columns, ceil_div(sizes.columns, 2**power), width) for power in range(9)}
+    heights = {even_block(sizes.rows, most, piece // 2) for most in (*range(piece, tallest, piece), tallest)}
+    widths = {even_block(sizes.columns, ceil_div(sizes.columns, 2**power), width) for power in range(9)}
     return min(((rows, columns) for rows in sorted(heights) for columns in sorted(widths)), key=duration)
 
 

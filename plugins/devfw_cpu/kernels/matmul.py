@@ -4,12 +4,13 @@ import math
 from contextlib import nullcontext
 from functools import partial
 
-from devfw.ir import Constant, Node
+from devfw.ir import Node
 from devfw.ir.dtypes import FLOAT32
 from devfw.kit import Expr, Place, ceil_div
 from devfw_cpu.codegen.values import Index, Pointer, Value
 from devfw_cpu.kernels import decoding, gemm, strassen
 from devfw_cpu.kernels.access import Cursor, evaluate, locate
+from devfw_cpu.kernels.blocks import Sizes
 from devfw_cpu.kernels.codes import Format, format_of
 from devfw_cpu.kernels.integer_gemm import IntegerGemm
 from devfw_cpu.kernels.maps import staged
@@ -21,7 +22,7 @@ from devfw_cpu.memory import round_up
 def generate_matmul(build: Build) -> None:
     node, right = build.anchor, build.anchor.inputs[1]
     batches, (depth, columns) = math.prod(right.shape[:-2]), right.shape[-2:]
-    sizes = gemm.Sizes(batches, node.size // (batches * columns), 1, depth, columns)
+    sizes = Sizes(batches, node.size // (batches * columns), 1, depth, columns)
 
     def in_right(batch: Index, k: Index, column: Index, lanes: int) -> Cursor:
         return Cursor((batches, depth, columns), (batch, k, column), lanes)
@@ -35,21 +36,22 @@ def generate_matmul(build: Build) -> None:
         IntegerGemm(build, sizes, in_result).write(fill)
         return
     form = format_of(right, build.isa)
-    weights = gemm.packed_weights(build, form)
-    if weights is None:
-        form, weights = dense_format(build.isa, node.dtype, depth), gemm.pack_each_run(build, sizes, in_right)
+    packed = gemm.packed_weights(build, form)
+    if packed is None:
+        form = dense_format(build.isa, node.dtype, depth)
     elif sizes.rows <= decoding.most_rows(form) and node.dtype == FLOAT32:
-        _multiply_few_rows(build, sizes, form, weights, in_result)
+        _multiply_few_rows(build, sizes, form, packed, in_result)
         return
+    weights, declined = packed or gemm.pack_each_run(build, sizes, form, in_right), None
     fill = partial(_fill_table, _left_in_rows(build), sizes)
-    tries_strassen = isinstance(right, Constant) and strassen.applies(build, sizes, form)
-    declined = strassen.Strassen(build, sizes, weights, in_result).write() if tries_strassen else None
+    if packed and strassen.applies(build, sizes, form):
+        declined = strassen.Strassen(build, sizes, packed, in_result).write()
     code = build.step()
     with code.when(declined(code)) if declined else nullcontext():
         gemm.Gemm(build, sizes, form, weights, in_result).write(fill)
 
 
-def _fill_table(left: Place, sizes: gemm.Sizes, code: Step, table: Pointer, batch: Value, rows: Span) -> Pointer | None:
+def _fill_table(left: Place, sizes: Sizes, code: Step, table: Pointer, batch: Value, rows: Span) -> Pointer | None:
     with code.loop(*rows) as row:
         (start,), _ = locate(code, left, Cursor((sizes.batches, sizes.rows, sizes.depth), (batch, row, 0)))
         (table + (row - rows.start)).store(start.address)
@@ -70,7 +72,7 @@ def _left_in_rows(build: Build) -> Place:
     return staged(build, operand, left.size, dtype)
 
 
-def _multiply_few_rows(build: Build, sizes: gemm.Sizes, form: Format, weights: gemm.Weights, at: gemm.Locate) -> None:
+def _multiply_few_rows(build: Build, sizes: Sizes, form: Format, weights: gemm.Weights, at: gemm.Locate) -> None:
     """Memory is the limit here, so each task streams its panels once, in their stored form."""
     code, width, chunks = build.step(), build.isa.panel_width(FLOAT32), sizes.depth // form.group
     grid = (sizes.batches, sizes.columns)

@@ -22,6 +22,7 @@ from devfw_cpu.codegen.values import ADDRESS, Index, Pointer, Value
 from devfw_cpu.isa import Isa
 from devfw_cpu.kernels import gemm
 from devfw_cpu.kernels.access import Cursor, evaluate
+from devfw_cpu.kernels.blocks import DEEPEST_BLOCK, Sizes, choose_blocks
 from devfw_cpu.kernels.codes import Format
 from devfw_cpu.kernels.panels import Dense
 from devfw_cpu.kernels.step import Build, Span, Step
@@ -114,7 +115,7 @@ def _first_tile(isa: Isa, sign: int) -> jit.Routine:
     return jit.load(code)
 
 
-def applies(build: Build, sizes: gemm.Sizes, form: Format) -> bool:
+def applies(build: Build, sizes: Sizes, form: Format) -> bool:
     machine, isa = build.machine, build.isa
     suits = machine.strassen and machine.threads <= _MOST_THREADS and isa.vector_bytes <= _WIDEST_VECTOR
     plain = isinstance(form, Dense) and form.stored == FLOAT32 and sizes.batches == 1
@@ -123,12 +124,12 @@ def applies(build: Build, sizes: gemm.Sizes, form: Format) -> bool:
     return suits and plain and large and sizes.depth % depth_unit == sizes.columns % column_unit == 0
 
 
-def _depth_blocks(sizes: gemm.Sizes) -> int:
-    return ceil_div(sizes.depth, gemm.DEEPEST_BLOCK)
+def _depth_blocks(sizes: Sizes) -> int:
+    return ceil_div(sizes.depth, DEEPEST_BLOCK)
 
 
 class Strassen:
-    def __init__(self, build: Build, sizes: gemm.Sizes, weights: gemm.Weights, locate: gemm.Locate) -> None:
+    def __init__(self, build: Build, sizes: Sizes, weights: gemm.Weights, locate: gemm.Locate) -> None:
         self._build, self._sizes, self._weights, self._locate = build, sizes, weights, locate
         self._lanes, self._width = build.isa.lanes(FLOAT32), build.isa.panel_width(FLOAT32)
         self._pairs, self._blocks = ceil_div(sizes.rows, 2), _depth_blocks(sizes)
@@ -183,8 +184,8 @@ class Strassen:
 
     def _write_products(self, code: Step) -> None:
         sizes, width = self._sizes, self._width
-        halved = gemm.Sizes(1, self._pairs, 1, self._half, sizes.columns // 2)
-        tall, _, _, wide = gemm.choose_blocks(halved, Dense(code.isa, FLOAT32, 1), self._build.machine, len(_PRODUCTS))
+        halved = Sizes(1, self._pairs, 1, self._half, sizes.columns // 2)
+        tall, _, _, wide = choose_blocks(halved, Dense(code.isa, FLOAT32, 1), self._build.machine, len(_PRODUCTS))
         pairs, columns = code.divide((self._pairs, sizes.columns), (tall, 2 * wide))
         pairs = Span(code.index(pairs.start).at_most(code.size(self._pairs - code.isa.tile_rows)), pairs.stop)
         count, stride = pairs.stop - pairs.start, code.size(wide)
