@@ -21,6 +21,8 @@ from devfw_vulkan.tensors import Resident, VulkanTensor
 from devfw_vulkan.workspace import Pages, Workspace
 
 _WEIGHT_BLOCK_BYTES = 256 << 20  # Small enough to find room in a fragmented heap, large enough to be few.
+# Shaders write an output of this size across the bus sooner than a copy could start. Their writes may be scattered.
+_DIRECT_OUTPUT_BYTES = 16 << 10
 
 
 class Working(NamedTuple):
@@ -36,7 +38,7 @@ class Working(NamedTuple):
 
 
 class Placement:
-    """`moves` counts the times that a buffer's offset has changed."""
+    """`moves` counts the times that a buffer's offset has changed. Shaders write `direct_outputs` in the outbox."""
 
     def __init__(self, device: LogicalDevice, limits: Capabilities, scheduled: Schedule, store: Store) -> None:
         self._device, self._limits, self._scheduled, self._store = device, limits, scheduled, store
@@ -58,12 +60,14 @@ class Placement:
         self._weights: dict[str, tuple[Resident, Region]] = {}
         self.state: dict[Buffer, VulkanTensor] = {}
         self.is_direct, self.moves = False, 0
+        self.direct_outputs: set[Buffer] = set()
 
     def allocate(self, sizes: Sequence[int], kind: Memory) -> list[Region]:
         return allocate(self._device, sizes, kind, self._limits.allocation_bytes)
 
     def fit(self, scratch: Mapping[Kernel, Sequence[int]]) -> None:
         """Make room for the present sizes."""
+        self.direct_outputs = set(filter(_is_written_directly, self.outputs))
         if self._arena.fit(scratch) | self._inbox.fit() | self._outbox.fit():
             # Mappable device memory spares a copy, but may be a window of 256 MiB that every process shares.
             self.is_direct, self.moves = self._inbox.size < self._limits.mappable_bytes // 256, self.moves + 1
@@ -97,7 +101,7 @@ class Placement:
             return self._weights[buffer.constant.key][1]
         if buffer.role == "state":
             return self.state[buffer].region
-        if buffer.role == "input" and self.is_direct:
+        if (buffer.role == "input" and self.is_direct) or buffer in self.direct_outputs:
             return self.boxed(buffer, memory)
         return memory.device.part(self._arena.offsets[buffer], _nbytes(buffer))
 
@@ -143,6 +147,11 @@ class Placement:
         """Working memory, weights and state go with their last user."""
         for holder in (self.spaces, self._weights, self.state):
             holder.clear()
+
+
+def _is_written_directly(output: Buffer) -> bool:
+    """No kernel reads an output or scatters into one. But part of a word takes atomics, which a bus may lack."""
+    return output.dtype.itemsize >= 4 and _nbytes(output) <= _DIRECT_OUTPUT_BYTES
 
 
 def _nbytes(buffer: Buffer) -> int:

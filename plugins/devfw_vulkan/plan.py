@@ -141,7 +141,8 @@ class Plan:
         return [] if place.is_direct else [(place.boxed(x, memory), place.region(x, memory)) for x in inputs]
 
     def _read_back(self, memory: Working, lent: Iterable[Buffer] = ()) -> Copies:
-        place, apart = self.placement, {*lent, *(buffer for buffer, _ in self._large.values())}
+        place = self.placement
+        apart = {*lent, *place.direct_outputs, *(buffer for buffer, _ in self._large.values())}
         return [(place.region(x, memory), place.boxed(x, memory)) for x in place.outputs if x not in apart]
 
     def _deliver(self, commands: Commands, memory: Working) -> dict[int, Array]:
@@ -167,7 +168,8 @@ class Plan:
 
     @staticmethod
     def _tail(commands: Commands, copies: Copies) -> Commands:
-        commands.barrier(SHADER, COPY)
+        if copies:
+            commands.barrier(SHADER, COPY)
         for source, destination in copies:
             commands.copy(source, destination)
         commands.barrier(either(SHADER, COPY), either(SHADER, COPY, HOST))

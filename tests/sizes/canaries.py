@@ -56,10 +56,13 @@ def _watch_vulkan(patch, watched):
     from devfw_vulkan.plan import Plan
 
     def execute(self, inputs, on_device=False, execute=Plan.execute):
-        pages = self.placement.take().device.regions
+        place, memory = self.placement, self.placement.take()
+        pages = [*memory.device.regions, *memory.outbox.regions]
         upload(self._device, [(page, lambda page=page: np.full(page.size, PATTERN, np.uint8)) for page in pages])
         outputs = execute(self, inputs, on_device)
-        assert_untouched(np.concatenate([download(self._device, page) for page in pages]), self.placement._arena)
+        for space, arena in ((memory.device, place._arena), (memory.outbox, place._outbox)):
+            if space.regions:
+                assert_untouched(np.concatenate([download(self._device, page) for page in space.regions]), arena)
         watched.append(self)
         return outputs
 

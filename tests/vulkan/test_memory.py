@@ -69,7 +69,6 @@ def test_weights_are_staged_only_where_memory_is_not_unified(driver, device_type
     sizes, record = [], driver.vkCmdCopyBuffer
     driver.vkCmdCopyBuffer = lambda *args: sizes.append(args[-1].size) or record(*args)
     with opened(graph_of(lambda x: x + weight(3, 8, 128), X), target(device_type=device_type)) as plan:
-        sizes.remove(3 * X.nbytes)  # The result's.
         assert (3 * X.nbytes in sizes) == is_staged
         assert_right(plan, [X])
 

@@ -1,4 +1,4 @@
-"""Large outputs, which lie in memory that the model uses again."""
+"""Outputs that are spared a copy: large ones lie in memory that is used again, and shaders write small ones out."""
 
 import os
 import subprocess
@@ -8,7 +8,9 @@ import textwrap
 import numpy as np
 import pytest
 
-from tests.vulkan.harness import graph_of, opened
+from devfw.ir import ops
+from devfw.ir.dtypes import FLOAT16
+from tests.vulkan.harness import assert_right, graph_of, opened, random, target
 from tests.vulkan.test_faults import OUT_OF_DEVICE_MEMORY, driver  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("vulkan")
@@ -75,3 +77,25 @@ def test_an_output_lasts_through_a_fork_and_the_exit():
     """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["1", "300002.0"]
+
+
+@pytest.mark.parametrize("profile", [None, "guaranteed"])
+def test_shaders_write_small_outputs_to_the_host_with_no_atomics_and_never_read_them(profile):
+    def outputs(x, indices):
+        read_again = ops.scan(x, "sum", 0)
+        added = ops.scatter(x, indices, x, 0, "add")
+        spread = ops.expand(ops.reshape(x, (1, 1000)), (5, 1000)) + 1
+        return [x + 1, ops.reduce(read_again, "sum", [0]), read_again, added, ops.cast(x, FLOAT16), spread]
+
+    arrays = [random(1000), np.arange(1000) // 2]
+    with opened(graph_of(outputs, *arrays), target(profile)) as plan:
+        direct = [buffer in plan.placement.direct_outputs for buffer in plan.job.scheduled.outputs]
+        assert direct == [True, True, True, True, False, False]
+        kernels = plan.job.scheduled.kernels
+        assert not any(buffer.role == "output" for kernel in kernels for buffer in kernel.reads())
+        assert [kernel.writes[0].place.buffer.role for kernel in kernels if kernel.op == "scatter"] == ["temporary"]
+        assert_right(plan, arrays)
+        earlier, *_ = plan.execute(arrays)
+        kept, *_ = plan.execute([2 * arrays[0], arrays[1]], on_device=True)
+        plan.execute([0 * arrays[0], arrays[1]])
+        assert np.array_equal(earlier, arrays[0] + 1) and np.array_equal(kept.numpy(), 2 * arrays[0] + 1)
