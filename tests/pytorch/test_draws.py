@@ -307,6 +307,7 @@ class Seeded(torch.nn.Module):
         return torch.rand(COUNT, generator=self.generator), like(x).uniform_(generator=self.generator) + x.square()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch.export cannot trace a generator")
 def test_a_generator_in_the_module_becomes_state():
     x = torch.zeros(COUNT)
     model, same, other = (compiled(Seeded(seed), x) for seed in (1, 1, 2))
