@@ -97,7 +97,8 @@ def test_int8_sum(device):
     a, b = int8(32, 64), int8(32, 64)
     want = quantized((a.float() - 3) * 0.021 + 1.5 * (b.float() + 9) * 0.012, 0.037, 4)
     got = run(device, "et_vk.add_q8ta_q8ta_q8to", a, b, 0.021, 3, 0.012, -9, 0.037, 4, 1.5)
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert_same_integers(got, want)
+    assert torch.equal(got, want)
 
 
 @pytest.mark.parametrize("heads_first", [False, True])
